@@ -1,0 +1,170 @@
+"""The storage interface: a core that every storage has, and four optional parts.
+
+Every method may be called from any thread, and from a forked child. One that cannot reach its
+server in time raises `QueueUnavailable`.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TypeVar
+
+from celery_jobs.storage.records import Claim, Demand, NewJob, Outcome, Record
+
+T = TypeVar("T")
+
+
+class Storage(ABC):
+    @abstractmethod
+    def push(self, jobs: Sequence[NewJob]) -> None:
+        """Store the jobs durably, in order."""
+
+    @abstractmethod
+    def claim(self, demand: Demand) -> list[Record]:
+        """Mark up to `limit` due jobs as running under a new token, and return them.
+
+        The order is that of `interleave`, with each queue by priority and then by key. With `reap`,
+        first make ready every running job whose lease has ended, adding one to its `lost`.
+        """
+
+    @abstractmethod
+    def renew(self, claims: Sequence[Claim], lease: float, *, started: bool = False) -> list[Claim]:
+        """Extend the leases, and return the claims that no longer hold.
+
+        With `started`, also record durably that these jobs are starting.
+        """
+
+    @abstractmethod
+    def finish(self, outcomes: Sequence[Outcome]) -> None:
+        """Apply each outcome in one atomic write, if its claim still holds."""
+
+    @abstractmethod
+    def failed(
+        self, *, queue: str | None = None, name: str | None = None, id: str | None = None
+    ) -> Iterator[Record]:
+        """Iterate over the failed jobs that match, the latest failure first."""
+
+    @abstractmethod
+    def retry(self, job: Record, message: bytes) -> bool:
+        """Make a failed job ready with this message, its errors kept and its counters at zero.
+
+        Return False, and change nothing, if it is no longer the failure that `job` describes.
+        """
+
+    @abstractmethod
+    def flush(self, *, id: str | None = None, keep: int | None = None) -> int:
+        """Delete failed jobs and return how many.
+
+        All of them, or those with this `id`, or the prunable ones but for the latest `keep`.
+        """
+
+    @abstractmethod
+    def count(self, queue: str | None = None) -> int:
+        """Count the ready and scheduled jobs."""
+
+    def finish_and_claim(self, outcomes: Sequence[Outcome], demand: Demand) -> list[Record]:
+        """A busy worker's whole turn. Override it to save a round trip."""
+        self.finish(outcomes)
+        return self.claim(demand)
+
+    def check(self) -> None:  # noqa: B027
+        """Raise `ConfigurationError` if this storage could lose jobs as it is set up."""
+
+    def close(self) -> None:  # noqa: B027
+        """Drop any connections. A later call opens new ones."""
+
+
+class Listable(ABC):
+    """Finds waiting jobs. Needed by `pending`, `get`, `celery purge` and a durable `revoke`."""
+
+    @abstractmethod
+    def pending(self, queue: str | None = None) -> Iterator[Record]:
+        """Iterate over the ready and scheduled jobs, by priority and then by key."""
+
+    @abstractmethod
+    def queues(self) -> list[str]:
+        """The names of the queues that hold unfinished jobs, sorted. It may name empty ones too."""
+
+    @abstractmethod
+    def get(self, id: str) -> Record | None:
+        """The last job that was pushed with this id, in any state."""
+
+    @abstractmethod
+    def cancel(self, ids: Sequence[str]) -> None:
+        """Mark the unfinished jobs with these ids as cancelled, and the scheduled ones as ready.
+
+        `count` and `pending` leave them out; the worker that claims one drops it.
+        """
+
+    @abstractmethod
+    def purge(self, queue: str) -> int:
+        """Delete a queue's ready and scheduled jobs, and return how many."""
+
+
+class Watcher(ABC):
+    """A file descriptor that turns readable when there may be something new."""
+
+    @abstractmethod
+    def fileno(self) -> int: ...
+
+    @abstractmethod
+    def drain(self) -> set[str]:
+        """The queues and boards that have had news since the last call. Never blocks."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+
+class Watchable(ABC):
+    """Wakes idle workers, which otherwise poll ten times a second."""
+
+    @abstractmethod
+    def watch(self) -> Watcher | None:
+        """A new watcher, or None where this system cannot give one."""
+
+    @abstractmethod
+    def next_due(self, queues: Sequence[str]) -> float | None:
+        """Seconds until the next scheduled job of these queues is due."""
+
+
+class ValueStore(ABC):
+    """Values and sets that expire. Needed by `result_backend = "jobs"` and by exchange bindings."""
+
+    @abstractmethod
+    def get_values(self, names: Sequence[str]) -> list[bytes | None]: ...
+
+    @abstractmethod
+    def set_value(self, name: str, value: bytes, ttl: float | None) -> None: ...
+
+    @abstractmethod
+    def delete_value(self, name: str) -> None:
+        """Delete a value or a set."""
+
+    @abstractmethod
+    def add_member(self, name: str, member: str, ttl: float | None) -> int:
+        """Add to a set, restart its `ttl`, and return its size."""
+
+    @abstractmethod
+    def members(self, name: str) -> set[str]: ...
+
+
+class Noticeboard(ABC):
+    """Short-lived messages that every reader sees. Needed by remote control and events."""
+
+    NOTICE_SECONDS = 60
+
+    @abstractmethod
+    def post(self, board: str, notice: bytes) -> None: ...
+
+    @abstractmethod
+    def read(self, board: str, cursor: str | None) -> tuple[str, list[bytes]]:
+        """The next cursor and some notices after this one. None gives the board's present end."""
+
+
+def interleave(queues: Iterable[Iterable[tuple[int, T]]], limit: int) -> list[T]:
+    """Merge each queue's (priority, job) pairs: higher priority first, equals taking turns."""
+    ranked = [
+        ((-priority, rank, position), job)
+        for position, queue in enumerate(queues)
+        for rank, (priority, job) in enumerate(queue)
+    ]
+    return [job for _, job in sorted(ranked, key=lambda pair: pair[0])[:limit]]

@@ -1,0 +1,141 @@
+-- Statements that every SQL storage runs as they are. :now is the storage's clock.
+
+-- name: next_due
+SELECT min(available_at) - :now FROM {jobs} WHERE state = 'scheduled' AND queue = :queue
+
+-- name: release
+UPDATE {jobs}
+SET state = CASE WHEN :delay > 0 AND NOT cancelled THEN 'scheduled' ELSE 'ready' END,
+    available_at = CASE WHEN :delay > 0 THEN :now + :delay ELSE available_at END,
+    token = NULL, lease_until = NULL
+WHERE key = :key AND token = :token
+
+-- name: requeue
+UPDATE {jobs}
+SET state = CASE WHEN :delay > 0 AND NOT cancelled THEN 'scheduled' ELSE 'ready' END,
+    available_at = :now + :delay, token = NULL, lease_until = NULL,
+    attempts = :attempts, errors = :errors, started = FALSE,
+    queue = coalesce(:queue, queue), priority = coalesce(:priority, priority),
+    message = coalesce(:message, message)
+WHERE key = :key AND token = :token
+
+-- name: fail
+UPDATE {jobs}
+SET state = 'failed', failed_at = :now, token = NULL, lease_until = NULL,
+    attempts = :attempts, errors = :errors, started = FALSE, prunable = :prunable
+WHERE key = :key AND token = :token
+
+-- name: renew
+UPDATE {jobs} SET lease_until = :now + :lease, started = started OR :started
+WHERE key = :key AND token = :token
+
+-- name: retry
+UPDATE {jobs}
+SET state = 'ready', available_at = :now, failed_at = NULL, message = :message,
+    attempts = 0, lost = 0, cancelled = FALSE, prunable = FALSE
+WHERE key = :key AND state = 'failed' AND failed_at = :failed_at
+
+-- name: failed_page
+SELECT key, length(message), failed_at FROM {failed_jobs}
+WHERE state = 'failed' AND (failed_at, key) < (:failed_at, :key)
+  AND queue = coalesce(:queue, queue) AND name = coalesce(:name, name)
+ORDER BY failed_at DESC, key DESC LIMIT :limit
+
+-- name: failed_by_id
+SELECT {record} FROM {jobs_by_id} WHERE id = :id AND state = 'failed'
+ORDER BY failed_at DESC, key DESC
+
+-- name: flush_some
+DELETE FROM {jobs} WHERE failed_at IS NOT NULL AND key IN (
+    SELECT key FROM {failed_jobs} WHERE state = 'failed' AND failed_at <= :until LIMIT :limit
+)
+
+-- name: flush_by_id
+DELETE FROM {jobs_by_id} WHERE id = :id AND state = 'failed'
+
+-- name: prune
+DELETE FROM {jobs} WHERE failed_at IS NOT NULL AND key IN (
+    SELECT key FROM {prunable_jobs} WHERE state = 'failed' AND prunable
+    ORDER BY failed_at DESC, key DESC LIMIT :limit OFFSET :keep
+)
+
+-- name: clock
+SELECT :now
+
+-- name: count
+SELECT (SELECT count(*) FROM {jobs} WHERE state IN ('ready', 'scheduled'))
+     - (SELECT count(*) FROM {cancelled_jobs} WHERE cancelled AND state = 'ready')
+
+-- name: count_queue
+SELECT (SELECT count(*) FROM {jobs} WHERE state IN ('ready', 'scheduled') AND queue = :queue)
+     - (SELECT count(*) FROM {cancelled_jobs}
+        WHERE cancelled AND state = 'ready' AND queue = :queue)
+
+-- name: next_queue
+SELECT min(queue) FROM {jobs} WHERE state = :state AND queue > :queue
+
+-- name: pending_page
+-- The index runs down by priority and up by key, so one comparison cannot seek to the cursor.
+SELECT * FROM (
+    SELECT key, length(message) AS size, priority FROM {jobs}
+    WHERE state = :state AND queue = :queue AND priority = :priority AND key > :key
+    ORDER BY key LIMIT :limit
+) AS same
+UNION ALL
+SELECT * FROM (
+    SELECT key, length(message) AS size, priority FROM {jobs}
+    WHERE state = :state AND queue = :queue AND priority < :priority
+    ORDER BY priority DESC, key LIMIT :limit
+) AS lower
+ORDER BY priority DESC, key LIMIT :limit
+
+-- name: get
+SELECT {record} FROM {jobs} WHERE id = :id ORDER BY key DESC LIMIT 1
+
+-- name: cancel
+UPDATE {jobs_by_id}
+SET cancelled = TRUE, state = CASE state WHEN 'scheduled' THEN 'ready' ELSE state END
+WHERE id = :id AND state <> 'failed'
+
+-- name: purge_some
+DELETE FROM {jobs} WHERE token IS NULL AND key IN (
+    SELECT key FROM {jobs}
+    WHERE state IN ('ready', 'scheduled') AND queue = :queue AND created_at <= :until LIMIT :limit
+)
+
+-- name: set_value
+INSERT INTO {values} (name, value, size, expires_at) VALUES (:name, :value, 0, :now + :ttl)
+ON CONFLICT (name) DO UPDATE SET value = excluded.value, expires_at = excluded.expires_at
+
+-- name: delete_value
+DELETE FROM {values} WHERE name = :name
+
+-- name: drop_expired_set
+DELETE FROM {values} WHERE name = :name AND expires_at <= :now
+
+-- name: touch_set
+INSERT INTO {values} (name, size, expires_at) VALUES (:name, 0, :now + :ttl)
+ON CONFLICT (name) DO UPDATE SET expires_at = excluded.expires_at
+
+-- name: grow_set
+UPDATE {values} SET size = size + 1
+WHERE name = :name AND NOT EXISTS (SELECT 1 FROM {members} WHERE name = :name AND member = :member)
+
+-- name: add_member
+INSERT INTO {members} (name, member) VALUES (:name, :member) ON CONFLICT DO NOTHING
+
+-- name: set_size
+SELECT size FROM {values} WHERE name = :name
+
+-- name: members
+SELECT member FROM {members} JOIN {values} USING (name)
+WHERE name = :name AND (expires_at IS NULL OR expires_at > :now)
+
+-- name: post
+INSERT INTO {notices} (board, notice, expires_at) VALUES (:board, :notice, :now + :ttl)
+
+-- name: last_notice
+SELECT coalesce(max(key), 0) FROM {notices}
+
+-- name: read_notices
+SELECT key, notice FROM {notices} WHERE board = :board AND key > :key ORDER BY key LIMIT :limit

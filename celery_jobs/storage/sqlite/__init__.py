@@ -1,0 +1,19 @@
+"""Jobs in a SQLite file."""
+
+from pathlib import Path
+from urllib.parse import unquote
+
+from celery_jobs.errors import ConfigurationError
+from celery_jobs.storage.sqlite.storage import SQLiteStorage
+
+__all__ = ["SQLiteStorage", "from_url"]
+
+
+def from_url(url: str, timeout: float) -> SQLiteStorage:
+    path = url.removeprefix("sqlite:///")
+    if path == url or path in ("", ":memory:") or "?" in path:
+        raise ConfigurationError(
+            "A SQLite URL names a file and takes no options; use sqlite:///relative/jobs.db "
+            "(three slashes) or sqlite:////absolute/jobs.db (four)"
+        )
+    return SQLiteStorage(Path(unquote(path)).expanduser(), timeout)
