@@ -1,0 +1,41 @@
+"""Makes Celery's `revoke` and `purge` reach the jobs that wait in storage."""
+
+from typing import Any
+
+from celery.app.control import Control
+from celery.utils.functional import maybe_list
+
+from celery_jobs import parsing
+from celery_jobs.errors import ConfigurationError
+from celery_jobs.runtime import Broker, runtime_of
+from celery_jobs.storage import Listable
+
+
+class DurableRevoke(Control):  # type: ignore[misc]
+    def broadcast(self, command: str, arguments: Any = None, *args: Any, **kwargs: Any) -> Any:
+        # Workers forget a revocation after three hours or a restart; a delayed job waits longer.
+        try:
+            if command in ("revoke", "terminate") and (storage := self._listable_storage()):
+                ids = map(str, maybe_list((arguments or {}).get("task_id")) or ())
+                storage.cancel(list(filter(parsing.is_label, ids)))
+        finally:
+            replies = super().broadcast(command, arguments, *args, **kwargs)
+        return replies
+
+    def purge(self, connection: Any = None) -> int:
+        purged: int = super().purge(connection)
+        beside = runtime_of(self.app).broker is not Broker.STORAGE
+        if beside and (storage := self._listable_storage()):
+            purged += sum(map(storage.purge, self.app.amqp.queues.consume_from))
+        return purged
+
+    discard_all = purge
+
+    def _listable_storage(self) -> Listable | None:
+        runtime = runtime_of(self.app)
+        try:
+            storage = runtime.storage
+            storage.check()
+        except ConfigurationError:  # Then it holds no jobs, and plain tasks must keep working.
+            return None
+        return storage if isinstance(storage, Listable) else None

@@ -1,0 +1,81 @@
+"""The encrypted form of a payload, a result or an error.
+
+    "CJ" | version (1 byte) | key id (8) | salt (16) | nonce (12) | ciphertext | tag (16)
+
+Everything before the ciphertext is authenticated with it. The plaintext is one line of JSON, the
+`Label`, and then the content.
+"""
+
+import base64
+import json
+import os
+from typing import NamedTuple
+
+from cryptography.exceptions import InvalidTag
+
+from celery_jobs.encryption.keys import KEY_ID_BYTES, Keyring
+from celery_jobs.errors import DecryptionError
+
+PREFIX = b"CJ\x01"
+_SALT = len(PREFIX) + KEY_ID_BYTES
+_NONCE = _SALT + 16
+_CIPHERTEXT = _NONCE + 12
+_TAG_BYTES = 16
+
+
+class Label(NamedTuple):
+    """Whom the content belongs to, and how to read it."""
+
+    #: "task:<name>", "result" or "error"
+    owner: str
+    id: str
+    content_type: str = "application/json"
+    content_encoding: str = "utf-8"
+    compression: str | None = None
+
+
+def seal(keyring: Keyring, label: Label, content: bytes) -> bytes:
+    key = keyring.first
+    head = PREFIX + key.id + os.urandom(_CIPHERTEXT - _SALT)
+    plaintext = b"%b\n%b" % (json.dumps(label).encode(), content)
+    return head + key.cipher(head[_SALT:_NONCE]).encrypt(head[_NONCE:], plaintext, head)
+
+
+def unseal(
+    keyring: Keyring, envelope: bytes, expected: tuple[str, str] | None
+) -> tuple[Label, bytes]:
+    """Decrypt, and check that it was sealed for the `expected` owner and id."""
+    head = envelope[:_CIPHERTEXT]
+    if head[:2] != PREFIX[:2] or len(envelope) < _CIPHERTEXT + _TAG_BYTES:
+        raise DecryptionError("The ciphertext is damaged: it is cut short or has no header")
+    if not head.startswith(PREFIX):
+        raise DecryptionError(
+            f"The ciphertext has format version {head[2]}: it is damaged, or needs a newer "
+            "release of celery-jobs"
+        )
+    cipher = keyring.find(head[len(PREFIX) : _SALT]).cipher(head[_SALT:_NONCE])
+    try:
+        plaintext = cipher.decrypt(head[_NONCE:], memoryview(envelope)[_CIPHERTEXT:], head)
+    except InvalidTag:
+        raise DecryptionError("The ciphertext is damaged or was tampered with") from None
+    line, _, content = plaintext.partition(b"\n")
+    label = Label(*json.loads(line.decode()))
+    if expected and label[:2] != expected:
+        raise DecryptionError(
+            f"The ciphertext was moved: it was encrypted for {label.owner} with id {label.id}"
+        )
+    return label, content
+
+
+def seal_text(keyring: Keyring, label: Label, content: bytes) -> str:
+    return base64.b64encode(seal(keyring, label, content)).decode()
+
+
+def unseal_text(
+    keyring: Keyring, text: str, expected: tuple[str, str] | None
+) -> tuple[Label, bytes]:
+    try:
+        envelope = base64.b64decode(text)
+    except (ValueError, TypeError):
+        raise DecryptionError("The ciphertext is damaged: it is not base64") from None
+    return unseal(keyring, envelope, expected)

@@ -1,0 +1,49 @@
+"""The `jobs-encrypted` kombu serializer, which wraps the output of a task's own serializer."""
+
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+from kombu import compression, serialization
+
+from celery_jobs.encryption import envelope
+from celery_jobs.encryption.envelope import Label
+from celery_jobs.encryption.keys import Keyring
+from celery_jobs.plugin import SERIALIZER, SERIALIZER_NAME
+
+serialization.register(SERIALIZER_NAME, *SERIALIZER)
+
+
+class Plaintext(NamedTuple):
+    """What the encoder takes: kombu tells a serializer neither the app nor the task."""
+
+    keyring: Keyring
+    label: Label
+    content: bytes
+
+
+def task_owner(name: object) -> str:
+    return f"task:{name}"
+
+
+def encode(data: Any) -> bytes:
+    if not isinstance(data, Plaintext):
+        raise TypeError(
+            f"{SERIALIZER_NAME!r} is applied for you whenever QUEUE_KEY is set; "
+            "name an ordinary serializer, such as 'json'"
+        )
+    return envelope.seal(*data)
+
+
+def unwrap(data: bytes, keyring: Keyring, expected: tuple[str, str] | None) -> tuple[Label, bytes]:
+    """The content as the task's own serializer wrote it."""
+    label, content = envelope.unseal(keyring, data, expected)
+    if label.compression:
+        content = compression.decompress(content, label.compression)
+    return label, content
+
+
+def decode(
+    data: bytes, keyring: Keyring, accept: Collection[str], expected: tuple[str, str] | None = None
+) -> Any:
+    label, content = unwrap(data, keyring, expected)
+    return serialization.loads(content, label.content_type, label.content_encoding, accept=accept)

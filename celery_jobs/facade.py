@@ -1,0 +1,81 @@
+"""The `JobQueue` methods as functions.
+
+`dispatch` and `dispatch_many` use the app of the signature, the others Celery's current app.
+"""
+
+from collections.abc import Iterable, Iterator
+from itertools import chain
+from typing import Any
+
+from celery.canvas import Signature
+from celery.result import AsyncResult
+
+from celery_jobs.queue import Delay, JobQueue
+from celery_jobs.queued_job import QueuedJob
+from celery_jobs.runtime import current_app
+
+
+def _current() -> JobQueue:
+    return JobQueue.of(current_app())
+
+
+def dispatch(
+    signature: Signature,
+    *,
+    priority: int | None = None,
+    delay: Delay = None,
+    queue: str | None = None,
+    **options: Any,
+) -> AsyncResult:
+    """Store a job, or a chain, group or chord of them. See `JobQueue.dispatch`."""
+    jobs = JobQueue.for_signature(signature)
+    return jobs.dispatch(signature, priority=priority, delay=delay, queue=queue, **options)
+
+
+def dispatch_many(signatures: Iterable[Signature], **options: Any) -> list[AsyncResult]:
+    """`dispatch` each, in few writes. If one of them is bad, none is stored."""
+    if isinstance(signatures, Signature):
+        return JobQueue.for_signature(signatures).dispatch_many(signatures, **options)
+    rest = iter(signatures)
+    for first in rest:
+        return JobQueue.for_signature(first).dispatch_many(chain([first], rest), **options)
+    return []
+
+
+def process(limit: int = 10, queues: Iterable[str] | str | None = None) -> int:
+    """Run up to `limit` due jobs in this process, and return how many ran."""
+    return _current().process(limit, queues)
+
+
+def failed(queue: str | None = None, name: str | None = None) -> Iterator[QueuedJob]:
+    """The failed jobs, newest first."""
+    return _current().failed(queue, name)
+
+
+def retry_failed(id: str, *, alone: bool = False) -> None:
+    """Queue a failed job again, with fresh attempts and its errors kept."""
+    _current().retry_failed(id, alone=alone)
+
+
+def delete_failed(id: str) -> None:
+    _current().delete_failed(id)
+
+
+def flush_failed() -> int:
+    """Delete all failed jobs, and return how many."""
+    return _current().flush_failed()
+
+
+def pending_count(queue: str | None = None) -> int:
+    """How many jobs wait, delayed ones included."""
+    return _current().pending_count(queue)
+
+
+def pending(queue: str | None = None) -> Iterator[QueuedJob]:
+    """The waiting jobs, by priority and then oldest first."""
+    return _current().pending(queue)
+
+
+def get(id: str) -> QueuedJob | None:
+    """A job that is waiting, running or failed. A completed one is no longer stored."""
+    return _current().get(id)

@@ -1,0 +1,83 @@
+"""The errors of a job's attempts, stored as one line of JSON each."""
+
+import json
+import time
+import traceback
+from collections.abc import Iterator
+from dataclasses import dataclass
+from datetime import datetime, timezone
+
+from celery_jobs.encryption import envelope
+from celery_jobs.encryption.keys import Keyring
+from celery_jobs.encryption.redaction import HIDDEN
+from celery_jobs.errors import DecryptionError
+
+MAX_ERRORS = 100
+MAX_MESSAGE_CHARACTERS = 4_000
+MAX_TRACEBACK_CHARACTERS = 16_000
+
+
+@dataclass(frozen=True)
+class AttemptError:
+    type: str
+    message: str
+    traceback: str
+    time: datetime
+
+    def __str__(self) -> str:
+        return f"{self.type}: {self.message}" if self.message else self.type
+
+
+def entry(
+    exc: BaseException, job_id: str, keyring: Keyring | None, trace: str | None = None
+) -> str:
+    """The line for one error. With a keyring, only its type and time stay readable."""
+    try:
+        message = str(exc)
+    except Exception:
+        message = "<str() of this exception raised>"
+    if trace is None:
+        trace = "".join(traceback.format_exception(exc))
+    text = {
+        "message": _shorten(message, MAX_MESSAGE_CHARACTERS),
+        "traceback": _shorten(trace, MAX_TRACEBACK_CHARACTERS),
+    }
+    if keyring:
+        label = envelope.Label("error", job_id)
+        text = {"sealed": envelope.seal_text(keyring, label, json.dumps(text).encode())}
+    return json.dumps({"type": type(exc).__name__, "time": time.time(), **text}) + "\n"
+
+
+def _shorten(text: str, limit: int) -> str:
+    if len(text) <= limit:
+        return text
+    return f"{text[: limit // 2]}\n[{len(text) - limit} characters cut]\n{text[-limit // 2 :]}"
+
+
+def extend(history: str, line: str, max_bytes: int | None = None) -> str:
+    """Add a line, and drop the oldest ones past the limits."""
+    lines = (history + line).splitlines(keepends=True)[-MAX_ERRORS:]
+    while max_bytes and sum(map(len, lines)) > max_bytes:
+        del lines[0]
+    return "".join(lines)
+
+
+def read(history: str, job_id: str, keyring: Keyring) -> Iterator[AttemptError]:
+    for line in history.splitlines():
+        try:
+            fields = json.loads(line)
+            when = datetime.fromtimestamp(fields["time"], timezone.utc)
+            if "sealed" in fields:
+                fields |= _unseal(fields["sealed"], job_id, keyring)
+            kind, message, trace = (str(fields[n]) for n in ("type", "message", "traceback"))
+            yield AttemptError(kind, message, trace, when)
+        except (ValueError, LookupError, TypeError, OverflowError, OSError, RecursionError):
+            epoch = datetime.fromtimestamp(0, timezone.utc)
+            yield AttemptError("UnreadableMessage", "This error's record is damaged", "", epoch)
+
+
+def _unseal(sealed: str, job_id: str, keyring: Keyring) -> dict[str, str]:
+    try:
+        return dict(json.loads(envelope.unseal_text(keyring, sealed, ("error", job_id))[1]))
+    except DecryptionError:
+        return {"message": HIDDEN, "traceback": HIDDEN}

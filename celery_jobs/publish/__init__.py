@@ -1,0 +1,1 @@
+"""From `apply_async` to the storage or the broker."""

@@ -1,0 +1,137 @@
+"""Checks the options of `dispatch`, and applies them to a signature of any shape."""
+
+from collections.abc import Mapping
+from datetime import datetime
+from typing import Any
+
+from celery import Task
+from celery.canvas import Signature, chunks, maybe_signature, xmap, xstarmap
+from kombu import Queue
+from kombu.utils.uuid import uuid
+
+from celery_jobs import parsing
+from celery_jobs.errors import ConfigurationError
+from celery_jobs.job import Job
+from celery_jobs.publish import outbox, timing
+from celery_jobs.runtime import Broker, Runtime
+from celery_jobs.transport.wire import PRIORITY_PROPERTY
+
+#: Celery would store any other option as a message property, and a typo would go unnoticed.
+APPLY_ASYNC_OPTIONS = frozenset(
+    """add_to_parent argsrepr compression confirm_timeout connection correlation_id countdown
+    declare delivery_mode eta exchange exchange_type expires group_id group_index headers
+    ignore_result kwargsrepr link link_error parent_id producer reply_to retry retry_policy root_id
+    route_name router routing_key serializer shadow soft_time_limit task_id time_limit timeout
+    MessageGroupId MessageDeduplicationId""".split()  # noqa: SIM905
+)
+
+
+class Dispatcher:
+    """Sends signatures with one set of options."""
+
+    def __init__(self, priority: Any, delay: Any, queue: Any, options: Mapping[str, Any]) -> None:
+        self._options = {name: value for name, value in options.items() if value is not None}
+        _check(self._options)
+        #: For each task of a canvas, and for those that run first.
+        self._for_all: dict[str, Any] = {}
+        self._for_first: dict[str, Any] = {}
+        if priority is not None:
+            self._for_all["priority"] = timing.job_priority("priority", priority)
+        if queue is not None:
+            named = isinstance(queue, Queue)
+            self._for_all["queue"] = queue if named else parsing.label("queue", queue)
+        waits = {
+            "delay": delay,
+            "countdown": self._options.pop("countdown", None),
+            "eta": self._options.pop("eta", None),
+        }
+        given = {name: value for name, value in waits.items() if value is not None}
+        if len(given) > 1:
+            raise ConfigurationError(f"{' and '.join(given)} both say when to run; give only one")
+        for name, value in given.items():
+            self._for_first = {"countdown": None, "eta": None}
+            if name == "eta":
+                self._for_first["eta"] = _instant(value)
+            else:
+                self._for_first["countdown"] = parsing.seconds(name, value)
+
+    def send(self, signature: Signature, runtime: Runtime) -> Any:
+        if type(signature) is not Signature:
+            if runtime.app.conf.task_always_eager:
+                return self._prepared(signature, runtime, True).apply_async(**self._options)
+            with outbox.gathered():
+                return self._prepared(signature, runtime, True).apply_async(**self._options)
+        self._check_priority(signature, runtime)
+        options = {**signature.options, **self._options, **self._for_all, **self._for_first}
+        task_id = options["task_id"] = options.get("task_id") or uuid()
+        # Not Signature.apply_async, which would let the signature's own eta beat `delay`.
+        result = signature._apply_async(signature.args, signature.kwargs, **options)
+        # Some projects' apply_async returns nothing.
+        return runtime.app.AsyncResult(task_id) if result is None else result
+
+    def _prepared(self, signature: Any, runtime: Runtime, first: bool) -> Signature:
+        """A copy with the options on each member: Celery gives a chain's only to its first."""
+        signature = maybe_signature(signature, app=runtime.app)
+        copy = signature.group() if isinstance(signature, chunks) else signature.clone()
+        kind = copy.subtask_type
+        if kind in ("chain", "group", "chord"):
+            parts = copy["kwargs"] = dict(copy.kwargs)
+            name = "header" if kind == "chord" else "tasks"
+            if isinstance(parts[name], dict):
+                parts[name] = self._prepared(parts[name], runtime, first)
+            else:
+                parts[name] = [
+                    self._prepared(member, runtime, first and (kind != "chain" or position == 0))
+                    for position, member in enumerate(parts[name])
+                ]
+            if parts.get("body"):
+                parts["body"] = self._prepared(parts["body"], runtime, False)
+            for option in (*self._for_all, *(self._for_first if first else ())):
+                copy.options.pop(option, None)
+            return copy
+        self._check_priority(copy, runtime)
+        if isinstance(signature, xmap | xstarmap):
+            copy.kwargs["it"] = list(copy.kwargs["it"])
+        if "priority" in self._for_all and not first:
+            copy.options[PRIORITY_PROPERTY] = self._for_all["priority"]
+        return copy.set(**self._for_all, **(self._for_first if first else {}))
+
+    def _check_priority(self, signature: Signature, runtime: Runtime) -> None:
+        app = runtime.app
+        if "priority" not in self._for_all or runtime.broker is Broker.STORAGE:
+            return
+        if not (isinstance(app.tasks.get(signature.task), Job) or app.conf.task_always_eager):
+            raise ConfigurationError(
+                f"{signature.task} is not a Job, so it goes through the broker, where this "
+                "priority cannot be honoured; give it base=Job, or use apply_async(priority=…) on "
+                "the broker's own scale"
+            )
+
+
+def as_signature(value: Any) -> Signature:
+    if isinstance(value, Signature):
+        return value
+    if isinstance(value, Task) or (isinstance(value, type) and issubclass(value, Task)):
+        raise TypeError(f"dispatch takes a signature; write {value.__name__}.s(…)")
+    raise TypeError(
+        f"dispatch takes a signature, as in SendEmail.s(…), not a {type(value).__name__}; "
+        "dispatch_many takes several"
+    )
+
+
+def _check(options: dict[str, Any]) -> None:
+    for name in options.keys() - APPLY_ASYNC_OPTIONS:
+        meant = parsing.closest(name, {*APPLY_ASYNC_OPTIONS, "priority", "delay", "queue"}, 0.75)
+        fix = f"did you mean {meant}?" if meant else "arguments go in .s(…), options on the Job"
+        raise ConfigurationError(f"dispatch has no option {name!r}; {fix}")
+    for name in ("time_limit", "soft_time_limit", "expires"):
+        if name in options and not (name == "expires" and isinstance(options[name], datetime)):
+            options[name] = parsing.seconds(name, options[name])
+
+
+def _instant(eta: Any) -> datetime:
+    if not isinstance(eta, datetime) or eta.utcoffset() is None:
+        raise ConfigurationError(
+            f"eta is {eta!r}; use a datetime with a time zone, such as datetime.now(timezone.utc)"
+        )
+    return eta

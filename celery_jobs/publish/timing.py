@@ -1,0 +1,24 @@
+"""When, and how urgently, a job is to run."""
+
+from datetime import datetime, timezone
+from typing import Any
+
+from celery.utils.time import maybe_iso8601, maybe_make_aware
+
+from celery_jobs import parsing
+from celery_jobs.errors import ConfigurationError
+
+MAX_JOB_PRIORITY = 100
+
+
+def job_priority(what: str, value: Any) -> int:
+    return parsing.integer(what, value, -MAX_JOB_PRIORITY, MAX_JOB_PRIORITY)
+
+
+def seconds_until(eta: Any, app: Any) -> float:
+    """Storage gets a wait, not an instant, so a clock that is off here does not move the job."""
+    try:
+        instant = maybe_make_aware(maybe_iso8601(eta), app.timezone if app else None)
+        return max(0.0, float((instant - datetime.now(timezone.utc)).total_seconds()))
+    except (AttributeError, ValueError, TypeError, OverflowError):
+        raise ConfigurationError(f"eta is {eta!r:.80}; use a datetime") from None

@@ -1,0 +1,95 @@
+"""`QueuedJob`: a stored job as people see it."""
+
+from dataclasses import dataclass, field
+from datetime import datetime, timezone
+from functools import cached_property
+from typing import Any
+
+from celery_jobs.errors import UnreadableMessage
+from celery_jobs.lifecycle import history
+from celery_jobs.lifecycle.history import AttemptError
+from celery_jobs.runtime import Runtime
+from celery_jobs.storage import Record
+from celery_jobs.transport.wire import MAX_ATTEMPTS_PROPERTY, Wire
+
+
+@dataclass(frozen=True)
+class QueuedJob:
+    """Its payload and errors are decrypted when they are first read, and never shown by `repr`."""
+
+    id: str
+    name: str
+    queue: str
+    priority: int
+    #: "scheduled", "ready", "running", "failed" or "cancelled"
+    state: str
+    #: Attempts that have ended.
+    attempts: int
+    created_at: datetime
+    available_at: datetime
+    failed_at: datetime | None
+    _record: Record = field(repr=False, compare=False)
+    _runtime: Runtime = field(repr=False, compare=False)
+
+    @classmethod
+    def of(cls, record: Record, runtime: Runtime) -> "QueuedJob":
+        available_at, state = _instant(record.available_at), str(record.state)
+        if record.cancelled and state == "ready":
+            state = "cancelled"
+        elif state == "scheduled" and available_at <= datetime.now(timezone.utc):
+            state = "ready"
+        return cls(
+            *record[1:5],
+            state,
+            record.attempts,
+            _instant(record.created_at),
+            available_at,
+            None if record.failed_at is None else _instant(record.failed_at),
+            record,
+            runtime,
+        )
+
+    @cached_property
+    def max_attempts(self) -> int | None:
+        """None where there is no limit, or the task is a plain one."""
+        task = self._runtime.app.tasks.get(self.name)
+        if rule := getattr(task, "retry_rule", None):
+            return rule.max_attempts  # type: ignore[no-any-return]
+        try:
+            return Wire.unpack(self._record.message).properties.get(MAX_ATTEMPTS_PROPERTY)
+        except UnreadableMessage:
+            return None
+
+    @cached_property
+    def errors(self) -> tuple[AttemptError, ...]:
+        """One for each attempt that ended badly, oldest first."""
+        return tuple(history.read(self._record.errors, self.id, self._runtime.settings.keyring))
+
+    @property
+    def fail_reason(self) -> str | None:
+        return str(self.errors[-1]) if self.state == "failed" and self.errors else None
+
+    @property
+    def args(self) -> tuple[Any, ...] | None:
+        """None where this process cannot read the payload: it is damaged, or the key is missing."""
+        return self._payload and tuple(self._payload[0])
+
+    @property
+    def kwargs(self) -> dict[str, Any] | None:
+        """None as for `args`."""
+        return self._payload and dict(self._payload[1])
+
+    @cached_property
+    def _payload(self) -> tuple[Any, Any, dict[str, Any]] | None:
+        keyring, accept = self._runtime.settings.keyring, self._runtime.accept
+        try:
+            return Wire.unpack(self._record.message).payload(keyring, accept)
+        except Exception:  # A serializer may raise anything.
+            return None
+
+
+def _instant(seconds: float) -> datetime:
+    return datetime.fromtimestamp(min(seconds, _END_OF_TIME), timezone.utc)
+
+
+_END_OF_TIME = datetime(9999, 12, 31, tzinfo=timezone.utc).timestamp()

@@ -1,0 +1,137 @@
+"""What one installed app resolves at first use: its settings, its storage, its encryption."""
+
+import re
+import threading
+import weakref
+from enum import Enum
+from functools import cached_property
+from typing import Any
+
+from celery import _state
+from kombu.serialization import prepare_accept_content
+
+from celery_jobs.encryption.policy import Policy
+from celery_jobs.errors import ConfigurationError
+from celery_jobs.settings import Settings
+from celery_jobs.storage import Storage, open_storage
+from celery_jobs.storage.sqlite import SQLiteStorage
+
+_installed: list["weakref.ref[Runtime]"] = []
+
+
+class Broker(Enum):
+    """The kinds of broker that differ in where jobs travel."""
+
+    STORAGE = "jobs"
+    REDIS = "redis"
+    MEMORY = "memory"
+    OTHER = "other"
+
+
+_BROKERS = {
+    "jobs": Broker.STORAGE,
+    "redis": Broker.REDIS,
+    "rediss": Broker.REDIS,
+    "sentinel": Broker.REDIS,
+    "memory": Broker.MEMORY,
+}
+
+
+class Runtime:
+    def __init__(self, app: Any, storage: Storage | None) -> None:
+        self.app = app
+        self.given_storage = storage
+        self._storage: Storage | None = None
+        self._in_memory = SQLiteStorage(None)
+        self._resolving = threading.Lock()
+        _installed.append(weakref.ref(self, _installed.remove))
+
+    @cached_property
+    def settings(self) -> Settings:
+        return Settings.read(self.app.conf)
+
+    @cached_property
+    def encryption(self) -> Policy:
+        settings = self.settings
+        return Policy(settings.keyring, settings.encryption, settings.encrypt_tasks)
+
+    @cached_property
+    def accept(self) -> set[str]:
+        return set(prepare_accept_content(self.app.conf.accept_content))
+
+    @cached_property
+    def broker_url(self) -> str:
+        url = self.app.conf.broker_write_url or ""
+        return (url if isinstance(url, str) else ";".join(url)).strip()
+
+    @cached_property
+    def broker(self) -> Broker:
+        scheme = re.split(r"[+:]", self.broker_url.lower())[0]
+        named = self.app.conf.broker_transport if scheme != "jobs" else None
+        return _BROKERS.get(named or scheme, Broker.OTHER)
+
+    @property
+    def has_storage(self) -> bool:
+        return bool(
+            self.given_storage or self.settings.database_url or self.broker is not Broker.OTHER
+        )
+
+    @property
+    def storage(self) -> Storage:
+        # Read each time: tests switch eager mode on and off.
+        return self._in_memory if self.app.conf.task_always_eager else self.lasting_storage
+
+    @property
+    def lasting_storage(self) -> Storage:
+        """The storage of jobs that are really sent, whether or not eager mode is on."""
+        if self._storage is None:
+            with self._resolving:
+                self._storage = self._storage or self._resolve_storage()
+        return self._storage
+
+    def _resolve_storage(self) -> Storage:
+        timeout = self.settings.dispatch_timeout
+        named = self.given_storage or self.settings.database_url
+        if self.broker is Broker.STORAGE and "+" in self.broker_url.partition(":")[0]:
+            url = self.broker_url.partition("+")[2]
+            if named and named not in (url, self.broker_url):
+                raise ConfigurationError(
+                    "The jobs+…:// broker URL names one storage, and jobs_database_url or "
+                    'install(storage=…) another; remove one, or set broker_url = "jobs://"'
+                )
+            return open_storage(url, timeout)
+        if named:
+            return named if isinstance(named, Storage) else open_storage(named, timeout)
+        if self.broker is Broker.MEMORY:
+            return self._in_memory
+        raise ConfigurationError(
+            "This app has no storage for jobs; set jobs_database_url, or use a broker URL such as "
+            "jobs+sqlite:///jobs.db"
+        )
+
+
+def find_runtime(app: Any) -> Runtime | None:
+    runtime: Runtime | None = getattr(app.amqp_cls, "runtime_for", lambda _: None)(app)
+    return runtime
+
+
+def runtime_of(app: Any) -> Runtime:
+    if runtime := find_runtime(app):
+        return runtime
+    raise ConfigurationError(
+        f"celery_jobs is not installed on the Celery app {app.main!r}; call "
+        "celery_jobs.install(app) right after creating it, and after any change to app.amqp_cls"
+    )
+
+
+def current_app() -> Any:
+    """Celery's current app. In a thread that has none, Celery makes up a blank one named
+    "default"; the app that was installed last is what the caller means."""
+    app = _state.get_current_app()
+    if app.main == "default" and not find_runtime(app) and _installed:
+        return getattr(_installed[-1](), "app", app)
+    return app
+
+
+def current_runtime() -> Runtime:
+    return runtime_of(current_app())

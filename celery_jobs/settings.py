@@ -1,0 +1,105 @@
+"""The `jobs_*` settings of a Celery app, checked once at first use."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from celery_jobs import parsing
+from celery_jobs.encryption.keys import Keyring
+from celery_jobs.errors import ConfigurationError
+
+DEFAULTS: dict[str, Any] = {
+    "jobs_database_url": None,
+    "jobs_lease": 30,
+    "jobs_dispatch_timeout": 5,
+    "jobs_max_payload": 16 * 1024 * 1024,
+    "jobs_task_failures": 10_000,
+    "jobs_key": None,
+    "jobs_encryption": "require",
+    "jobs_encrypt_tasks": {},
+}
+MODES = ("read", "write", "require")
+
+
+@dataclass(frozen=True)
+class Settings:
+    database_url: str | None
+    lease: float
+    dispatch_timeout: float
+    max_payload: int
+    task_failures: int
+    keyring: Keyring
+    encryption: str
+    encrypt_tasks: Mapping[str, bool]
+
+    def __repr__(self) -> str:
+        return "<Settings>"  # The URL may hold a password.
+
+    @classmethod
+    def read(cls, conf: Any) -> "Settings":
+        given = _given(conf)
+        return cls(
+            database_url=_url(given["jobs_database_url"]),
+            lease=parsing.seconds("jobs_lease", given["jobs_lease"], 1),
+            dispatch_timeout=parsing.seconds(
+                "jobs_dispatch_timeout", given["jobs_dispatch_timeout"], 0.1
+            ),
+            max_payload=parsing.integer(
+                "jobs_max_payload (bytes)", given["jobs_max_payload"], 1, 500_000_000
+            ),
+            task_failures=parsing.integer("jobs_task_failures", given["jobs_task_failures"], 0),
+            keyring=_keyring(given["jobs_key"]),
+            encryption=_mode(given["jobs_encryption"]),
+            encrypt_tasks=_patterns(given["jobs_encrypt_tasks"]),
+        )
+
+
+def _given(conf: Any) -> dict[str, Any]:
+    """Celery ignores a name that it cannot place, which for a key would mean plaintext."""
+    values = dict(DEFAULTS)
+    for name in DEFAULTS:
+        spellings = (name, f"CELERY_{name.upper()}", name.upper())
+        values[name] = next(
+            (value for value in map(conf.get, spellings) if value is not None), values[name]
+        )
+    for written in list(conf.keys()):
+        name = str(written).lower().removeprefix("celery_")
+        ours = name.startswith("job") and not str(written).startswith("JOB")
+        if ours and name not in DEFAULTS and (meant := parsing.closest(name, DEFAULTS, 0.85)):
+            raise ConfigurationError(f"{written} is not a setting; did you mean {meant}?")
+    return values
+
+
+def _url(value: Any) -> str | None:
+    if value is not None and not (isinstance(value, str) and value.strip()):
+        raise ConfigurationError(
+            "jobs_database_url is empty or not text; use a URL such as sqlite:///jobs.db"
+        )
+    return value.strip() if value else None
+
+
+def _keyring(setting: Any) -> Keyring:
+    sources = {"jobs_key": setting, "QUEUE_KEY": os.environ.get("QUEUE_KEY")}
+    rings = [Keyring.parse(name, value) for name, value in sources.items() if value is not None]
+    if len(rings) == 2 and rings[0].ids != rings[1].ids:
+        raise ConfigurationError("jobs_key and QUEUE_KEY are both set, and differ; keep only one")
+    return rings[0] if rings else Keyring([])
+
+
+def _mode(value: Any) -> str:
+    mode = str(value).strip().lower()
+    if mode not in MODES:
+        raise ConfigurationError(f"jobs_encryption is {value!r}; use 'read', 'write' or 'require'")
+    return mode
+
+
+def _patterns(value: Any) -> dict[str, bool]:
+    words = {"true": True, "false": False}
+    try:
+        return {name.strip(): words[str(on).strip().lower()] for name, on in value.items()}
+    except (AttributeError, KeyError):
+        raise ConfigurationError(
+            f"jobs_encrypt_tasks is {value!r}; map task names or patterns to True or False, "
+            "as in {'billing.*': True}"
+        ) from None

@@ -1,0 +1,1 @@
+"""One kombu transport over any storage."""

@@ -1,0 +1,230 @@
+"""The channel of the `jobs` transport.
+
+Tasks, and whatever else is sent to last, become rows in the storage. Control messages and events
+are notices: each is posted once, and every connection matches it against its own bindings.
+"""
+
+import math
+import time
+from collections import defaultdict, deque
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import kombu
+from amqp.protocol import queue_declare_ok_t
+from kombu.transport.base import StdChannel
+from kombu.utils.encoding import ensure_bytes
+from kombu.utils.uuid import uuid
+
+from celery_jobs import parsing
+from celery_jobs.errors import NotListable, QueueUnavailable, UnreadableMessage
+from celery_jobs.storage import Listable, Noticeboard, Record, Storage
+from celery_jobs.storage.records import MAX_PRIORITY
+from celery_jobs.transport import routing
+from celery_jobs.transport.feed import Feed
+from celery_jobs.transport.message import StoredMessage
+from celery_jobs.transport.wire import Wire
+
+TRANSIENT = 1
+
+
+class Channel(StdChannel):  # type: ignore[misc]
+    def __init__(self, transport: Any) -> None:
+        self.connection = transport
+        self.storage: Storage = transport.storage
+        self.events: defaultdict[str, set[Any]] = defaultdict(set)
+        self.closed = False
+        self.next_turn = math.inf
+        self.feed: Feed | None = None
+        self._prefetch = 0
+        #: By queue: its consumer's tag and callback, and whether it acknowledges nothing.
+        self._consumers: dict[str, tuple[str, Callable[[Any], None], bool]] = {}
+        self._notices: deque[tuple[str, Wire]] = deque()
+
+    # Declarations
+
+    def exchange_declare(
+        self, exchange: str, type: str = "direct", durable: bool = False, **_: Any
+    ) -> None:
+        self.connection.exchanges.setdefault(exchange, (type or "direct", durable))
+
+    def queue_declare(self, queue: str = "", passive: bool = False, **options: Any) -> Any:
+        queue = queue or f"amq.gen-{uuid()}"
+        if options.get("auto_delete") or options.get("exclusive"):
+            self.connection.transient.add(queue)
+        # Counting takes a while on a long queue, and only a passive declaration is made for it.
+        return queue_declare_ok_t(queue, self.storage.count(queue) if passive else 0, 0)
+
+    def queue_bind(self, queue: str, exchange: str, routing_key: str = "", **_: Any) -> None:
+        transport, key = self.connection, routing_key or ""
+        kind, durable = transport.exchanges.get(exchange, ("direct", True))
+        if (exchange, kind, key) in transport.bindings[queue]:
+            return
+        if queue not in transport.transient and durable:
+            routing.save_binding(self.storage, exchange, kind, key, queue)
+        if isinstance(self.storage, Noticeboard):
+            transport.cursors[queue, exchange] = self.storage.read(exchange, None)[0]
+        transport.bindings[queue].add((exchange, kind, key))
+
+    def queue_delete(self, queue: str, if_empty: bool = False, **_: Any) -> None:
+        self.after_reply_message_received(queue)
+        if queue not in self.connection.transient and not if_empty:
+            self.queue_purge(queue)
+
+    def after_reply_message_received(self, queue: str) -> None:
+        self.connection.bindings.pop(queue, None)
+
+    def queue_purge(self, queue: str, **_: Any) -> int:
+        if not isinstance(self.storage, Listable):
+            raise NotListable(f"{type(self.storage).__name__} cannot purge: it is not Listable")
+        return self.storage.purge(queue)
+
+    # Publishing
+
+    def prepare_message(
+        self,
+        body: Any,
+        priority: int | None = None,
+        content_type: str | None = None,
+        content_encoding: str | None = None,
+        headers: dict[str, Any] | None = None,
+        properties: dict[str, Any] | None = None,
+    ) -> Wire:
+        properties = {**(properties or {}), "priority": priority or 0}
+        return Wire(content_type, content_encoding, headers or {}, properties, ensure_bytes(body))
+
+    def basic_publish(self, message: Wire, exchange: str, routing_key: str, **_: Any) -> None:
+        properties, is_task = message.properties, "task" in message.headers
+        priority = parsing.integer("priority", properties["priority"], -MAX_PRIORITY, MAX_PRIORITY)
+        wire = message.routed(exchange, routing_key, properties, priority)
+        kind, durable = self.connection.exchanges.get(exchange, (None, True))
+        lasting = is_task or (durable and properties.get("delivery_mode") != TRANSIENT)
+        if queues := (lasting or not exchange) and routing.destinations(
+            exchange, routing_key, storage=self.storage
+        ):
+            app = self.connection.app
+            self.storage.push([wire.job(parsing.label("queue", q), priority, app) for q in queues])
+        elif is_task and not (self._is_broadcast(exchange, kind)):
+            raise routing.unroutable(exchange, routing_key)
+        elif isinstance(self.storage, Noticeboard):
+            self.storage.post(exchange, wire.pack())
+
+    def _is_broadcast(self, exchange: str, kind: str | None) -> bool:
+        app = self.connection.app
+        declared = [queue.exchange for queue in app.amqp.queues.values()] if app else []
+        kinds = {kind, *(one.type for one in declared if one and one.name == exchange)}
+        return "fanout" in kinds and isinstance(self.storage, Noticeboard)
+
+    # Consuming
+
+    def basic_qos(self, prefetch_size: int = 0, prefetch_count: int = 0, *_: Any) -> None:
+        self._prefetch = prefetch_count
+        if self.feed:
+            self.feed.prefetch = prefetch_count
+            self.feed.pump.ring()
+
+    def basic_consume(
+        self, queue: str, no_ack: bool, callback: Callable[[Any], None], consumer_tag: str, **_: Any
+    ) -> None:
+        pump = self.connection.pump
+        self._consumers[queue] = consumer_tag, callback, no_ack
+        if self not in pump.sources:
+            pump.sources.append(self)
+        if not (no_ack and queue in self.connection.transient):
+            self.open_feed().add_queue(queue)
+        self.next_turn = 0.0
+        pump.ring()
+
+    def open_feed(self) -> Feed:
+        if self.feed is None:
+            self.feed = Feed(self.connection.pump, self._deliver)
+            self.feed.prefetch = self._prefetch
+        return self.feed
+
+    def basic_cancel(self, consumer_tag: str) -> None:
+        for queue in [q for q, (tag, *_) in self._consumers.items() if tag == consumer_tag]:
+            del self._consumers[queue]
+            if self.feed and queue in self.feed.queues:
+                self.feed.queues.remove(queue)
+
+    def basic_get(self, queue: str, no_ack: bool = False, **_: Any) -> StoredMessage | None:
+        claims = self.connection.claims
+        for job in claims.take([queue], 1, -MAX_PRIORITY, reap=True):
+            message = StoredMessage(job, claims, self)
+            if no_ack:
+                message.ack()
+            return message
+        return None
+
+    def _deliver(self, job: Record) -> None:
+        message = StoredMessage(job, self.connection.claims, self)
+        if job.queue not in self._consumers:
+            message.requeue()
+            return
+        _, callback, no_ack = self._consumers[job.queue]
+        if no_ack:
+            message.ack()
+        callback(message)
+
+    def turn(self, news: set[str], poll: bool) -> bool:
+        """Deliver one notice. Callers of `drain_events` count on one message per call."""
+        if news or poll or self.next_turn <= time.monotonic():
+            everywhere, self.next_turn = poll or self.next_turn == 0, math.inf
+            if isinstance(self.storage, Noticeboard) and not self.connection.claims.down:
+                with suppress(QueueUnavailable):
+                    self._read_notices(self.storage, None if everywhere else news)
+        while self._notices:
+            queue, wire = self._notices.popleft()
+            if queue in self._consumers:
+                if self._notices:
+                    self.connection.pump.ring()
+                self._consumers[queue][1](self._notice(wire))
+                return True
+        return False
+
+    def _read_notices(self, board: Noticeboard, only: set[str] | None) -> None:
+        transport = self.connection
+        for queue, (_, _, no_ack) in self._consumers.items():
+            if not (no_ack or queue in transport.transient):
+                continue
+            bindings = transport.bindings[queue]
+            for exchange in {name for name, *_ in bindings if only is None or name in only}:
+                with transport.claims.contact():
+                    cursor, notices = board.read(exchange, transport.cursors[queue, exchange])
+                transport.cursors[queue, exchange] = cursor
+                if notices:
+                    self.next_turn = 0.0  # There may be more than one read returns.
+                for notice in notices:
+                    with suppress(UnreadableMessage):
+                        wire = Wire.unpack(notice)
+                        sent = wire.properties["delivery_info"]["routing_key"] or ""
+                        if any(
+                            name == exchange and routing.matches(kind, key, sent)
+                            for name, kind, key in bindings
+                        ):
+                            self._notices.append((queue, wire))
+
+    def _notice(self, wire: Wire) -> Any:
+        route = wire.properties.pop("delivery_info")
+        return kombu.Message(**wire._asdict(), delivery_info=route, channel=self)
+
+    def basic_ack(self, delivery_tag: Any, multiple: bool = False) -> None:
+        """A notice needs none, and a stored message settles its own claim."""
+
+    def basic_reject(self, delivery_tag: Any, requeue: bool = False) -> None:
+        """As `basic_ack`."""
+
+    def close(self) -> None:
+        if not self.closed:
+            self.closed = True
+            self._consumers.clear()
+            if self.feed:
+                self.feed.close()
+            self.connection.close_channel(self)
+
+    def __enter__(self) -> "Channel":
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()

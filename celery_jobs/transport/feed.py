@@ -1,0 +1,105 @@
+"""Keeps a consumer supplied with claimed jobs, within its prefetch count."""
+
+import math
+import time
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+
+from celery_jobs.errors import QueueUnavailable
+from celery_jobs.storage import Record, Watchable
+from celery_jobs.storage.records import MAX_PRIORITY
+from celery_jobs.transport.pump import Pump
+
+#: Stands in for a prefetch count of 0, which elsewhere means no limit.
+UNLIMITED_PREFETCH = 1000
+#: The solo pool runs a job inside its delivery; the loop gets a turn this often.
+DELIVERY_SECONDS = 0.01
+#: How long room in the prefetch may stay unused, so that one claim can fill more of it.
+GATHER_SECONDS = 0.05
+
+
+class Feed:
+    def __init__(self, pump: Pump, deliver: Callable[[Record], None]) -> None:
+        self.pump, self.claims, self._deliver = pump, pump.claims, deliver
+        self.queues: deque[str] = deque()
+        self.prefetch = 0
+        #: How many jobs the consumer runs at once, where that is known.
+        self.concurrency: int | None = None
+        self.next_turn = math.inf
+        #: Whether the storage may hold a job for this consumer.
+        self.hopeful = True
+        self._claimed: deque[Record] = deque()
+        self._due = math.inf
+        self._reap = True
+        self._last_claim = 0.0
+        self.claims.on_change = self._on_change
+        pump.sources.append(self)
+
+    def add_queue(self, queue: str) -> None:
+        if queue not in self.queues:
+            self.queues.append(queue)
+        self.hopeful = True
+        self.pump.ring()
+
+    @property
+    def budget(self) -> int:
+        return self.prefetch or max(UNLIMITED_PREFETCH, self.concurrency or 0)
+
+    def _running_low(self) -> bool:
+        """Whether the pool could run dry if the next claim were put off any longer."""
+        return len(self.claims.open) <= min(self.budget - 1, (self.concurrency or math.inf) + 1)
+
+    def _on_change(self) -> None:
+        if self._running_low() or time.monotonic() - self._last_claim > GATHER_SECONDS:
+            self.pump.ring()
+
+    def turn(self, news: set[str], poll: bool) -> bool:
+        now = time.monotonic()
+        self._reap |= poll
+        if poll or now >= self._due or not news.isdisjoint(self.queues):
+            self.hopeful, self._due = True, math.inf
+        if not self.claims.down:
+            with suppress(QueueUnavailable):
+                self._refill(now)
+        self.next_turn = self._due
+        delivered = bool(self._claimed)
+        while self._claimed:
+            job = self._claimed.popleft()
+            if job.claim in self.claims.open:
+                self._deliver(job)
+            if self._claimed and time.monotonic() - now > DELIVERY_SECONDS:
+                self.pump.ring()
+                break
+        return delivered
+
+    def _refill(self, now: float) -> None:
+        room = self.budget - len(self.claims.open)
+        ripe = self._running_low() or now - self._last_claim > GATHER_SECONDS
+        if self.hopeful and self.queues and room > 0 and ripe:
+            self._claim(room, -MAX_PRIORITY)
+        elif not self.claims.open:
+            self.claims.flush()
+
+    def _claim(self, limit: int, min_priority: int) -> list[Record]:
+        self.queues.rotate(-1)
+        queues = list(self.queues)
+        jobs = self.claims.take(queues, limit, min_priority, self._reap)
+        self._claimed.extend(jobs)
+        self._reap, self._last_claim = False, time.monotonic()
+        if len(jobs) < limit:
+            self.hopeful = False
+            if isinstance(storage := self.claims.storage, Watchable):
+                with self.claims.contact():
+                    wait = storage.next_due(queues)
+                self._due = math.inf if wait is None else time.monotonic() + wait
+        return jobs
+
+    def close(self) -> None:
+        """Give back what no pool has been handed."""
+        self.queues.clear()
+        self._claimed.clear()
+        self.claims.release()
+        self.claims.try_flush()
+        if self in self.pump.sources:
+            self.pump.sources.remove(self)

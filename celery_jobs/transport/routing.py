@@ -1,0 +1,54 @@
+"""Finds the queues that an exchange and a routing key lead to."""
+
+import json
+import re
+from collections.abc import Iterable
+from typing import Any
+
+from kombu.transport.virtual.exchange import TopicExchange
+
+from celery_jobs.errors import ConfigurationError
+from celery_jobs.storage import Storage, ValueStore
+
+_pattern = TopicExchange(None).key_to_pattern
+
+
+def matches(kind: str, binding_key: str, routing_key: str) -> bool:
+    if kind == "topic":
+        return re.match(_pattern(binding_key), routing_key) is not None
+    return kind == "fanout" or binding_key == routing_key
+
+
+def save_binding(storage: Storage, exchange: str, kind: str, key: str, queue: str) -> None:
+    """So that a sender that knows only the exchange can reach the queue."""
+    if isinstance(storage, ValueStore):
+        storage.add_member(f"bindings:{exchange}", json.dumps([kind, key, queue]), None)
+
+
+def destinations(
+    exchange: Any, routing_key: str, declared: Iterable[Any] = (), storage: Storage | None = None
+) -> list[str]:
+    """Looks among the `declared` kombu queues, and the bindings that workers have saved.
+
+    Broadcast queues are left out: each belongs to one worker, and lasts no longer than it.
+    """
+    name = getattr(exchange, "name", exchange)
+    if not name:
+        return [routing_key]
+    bindings = [
+        (bound.exchange.type, bound.routing_key or "", queue.name)
+        for queue in declared
+        for bound in (queue, *queue.bindings)
+        if bound.exchange and bound.exchange.name == name
+        if not (bound.exchange.type == "fanout" and queue.auto_delete)
+    ]
+    if isinstance(storage, ValueStore):
+        bindings += map(json.loads, storage.members(f"bindings:{name}"))
+    return sorted({queue for kind, key, queue in bindings if matches(kind, key, routing_key or "")})
+
+
+def unroutable(exchange: Any, routing_key: str) -> ConfigurationError:
+    return ConfigurationError(
+        f"No lasting queue is bound to exchange {getattr(exchange, 'name', exchange)!r} with "
+        f"routing key {routing_key!r}; add one to task_queues, or name the queue with queue=…"
+    )

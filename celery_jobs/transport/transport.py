@@ -1,0 +1,109 @@
+"""The kombu transport behind `jobs+…://` and `jobs://` broker URLs."""
+
+from collections import defaultdict
+from functools import cached_property
+from importlib.metadata import version
+from typing import Any
+
+from kombu.exceptions import ChannelError
+from kombu.transport import base
+
+from celery_jobs.errors import QueueUnavailable
+from celery_jobs.settings import DEFAULTS
+from celery_jobs.storage import Noticeboard, Storage, open_storage
+from celery_jobs.storage.url import mask_url
+from celery_jobs.transport.channel import Channel
+from celery_jobs.transport.claims import Claims
+from celery_jobs.transport.connection import runtime_for
+from celery_jobs.transport.pump import Pump
+
+
+class Transport(base.Transport):  # type: ignore[misc]
+    driver_type = "jobs"  # Not "sql", for which Celery turns events off.
+    driver_name = "celery-jobs"
+    can_parse_url = True
+    connection_errors = (QueueUnavailable,)
+    channel_errors = (ChannelError,)
+
+    def __init__(self, client: Any, **_: Any) -> None:
+        self.client = client
+        self._runtime = runtime_for(client)
+        self.app = self._runtime and self._runtime.app
+        self.channels: list[Channel] = []
+        #: By name: the exchange's type, and whether it is durable.
+        self.exchanges: dict[str, tuple[str, bool]] = {}
+        #: By queue: its (exchange, exchange type, routing key) bindings.
+        self.bindings: defaultdict[str, set[tuple[str, str, str]]] = defaultdict(set)
+        self.cursors: dict[tuple[str, str], str] = {}
+        self.transient: set[str] = set()
+
+    @cached_property
+    def storage(self) -> Storage:
+        if self._runtime:
+            return self._runtime.lasting_storage
+        return open_storage(self.client.hostname)
+
+    @cached_property
+    def claims(self) -> Claims:
+        if self._runtime:
+            settings = self._runtime.settings
+            return Claims(self.storage, settings.lease, settings.task_failures)
+        return Claims(self.storage, DEFAULTS["jobs_lease"], DEFAULTS["jobs_task_failures"])
+
+    @cached_property
+    def pump(self) -> Pump:
+        return Pump(self.claims)
+
+    @property
+    def implements(self) -> Any:
+        # Celery turns remote control on where there is fanout.
+        fanout = ["fanout"] if isinstance(self.storage, Noticeboard) else []
+        return base.Transport.implements.extend(
+            asynchronous=True, exchange_type=frozenset(["direct", "topic", *fanout])
+        )
+
+    def establish_connection(self) -> "Transport":
+        self.storage.check()
+        return self
+
+    def create_channel(self, connection: Any) -> Channel:
+        self.channels.append(Channel(self))
+        return self.channels[-1]
+
+    def close_channel(self, channel: Channel) -> None:
+        if channel in self.channels:
+            self.channels.remove(channel)
+        if "pump" in vars(self) and channel in self.pump.sources:
+            self.pump.sources.remove(channel)
+
+    def close_connection(self, connection: Any) -> None:
+        for channel in list(self.channels):
+            channel.close()
+        if "claims" in vars(self):
+            self.claims.release()
+            self.claims.try_flush()
+        if "pump" in vars(self):
+            self.__dict__.pop("pump").close()
+        if self._runtime is None and "storage" in vars(self):
+            self.storage.close()
+
+    _collect = close_connection
+
+    def register_with_event_loop(self, connection: Any, loop: Any) -> None:
+        self.pump.attach(loop)
+
+    def drain_events(self, connection: Any, timeout: float | None = None, **_: Any) -> None:
+        if not self.pump.wait(timeout):
+            raise TimeoutError
+
+    def driver_version(self) -> str:
+        return version("celery-jobs")
+
+    @classmethod
+    def as_uri(cls, uri: str, include_password: bool = False, mask: str = "**") -> str:
+        uri = uri if uri.startswith("jobs:") else f"jobs+{uri}"
+        return uri if include_password else mask_url(uri)
+
+    @property
+    def default_connection_params(self) -> dict[str, Any]:
+        return {}

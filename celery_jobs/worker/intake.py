@@ -1,0 +1,148 @@
+"""Decrypts and checks a message before Celery sees it, and keeps the ones that cannot be run."""
+
+import logging
+from collections.abc import Container
+from types import SimpleNamespace
+from typing import Any
+
+from celery.exceptions import NotRegistered
+from celery.worker import state
+
+from celery_jobs.encryption import serializer
+from celery_jobs.encryption.redaction import HIDDEN
+from celery_jobs.errors import UnknownTask, UnreadableMessage
+from celery_jobs.lifecycle.finish import Ending
+from celery_jobs.plugin import CONTENT_TYPE
+from celery_jobs.transport.wire import ALONE_PROPERTY, split_payload, take_history
+from celery_jobs.worker.delivery import Delivery, StoredDelivery
+
+logger = logging.getLogger(__name__)
+
+_NONE = type(None)
+#: Celery uses these after it has taken the message on, where an error would stop the worker.
+_HEADER_TYPES = {
+    "retries": (int, _NONE),
+    "shadow": (str, _NONE),
+    "stamped_headers": (list, tuple, _NONE),
+    "stamps": (dict, _NONE),
+}
+
+
+def admit(message: Any, delivery: Delivery, known: Container[str]) -> None:
+    """Make the message ready for Celery's strategy, or raise the reason why it cannot run."""
+    if damage := getattr(message, "damage", None):
+        raise damage
+    if message.errors:
+        raise UnreadableMessage("The body cannot be decompressed")
+    runtime, headers = delivery.runtime, message.headers
+    policy, encrypted = runtime.encryption, message.content_type == CONTENT_TYPE
+    fields = headers
+    if "task" not in headers and not encrypted:
+        fields = _protocol_1_fields(message)
+    name, id = fields.get("task"), fields.get("id")
+    if not (isinstance(name, str) and id and isinstance(id, str | int)):
+        raise UnreadableMessage("The message is not a Celery task: it has no task name or no id")
+    delivery.name = name
+    delivery.id = delivery.id or id
+    if encrypted:
+        _decrypt(message, delivery, (serializer.task_owner(name), str(id)))
+    if name not in known:
+        raise NotRegistered(name)
+    delivery.task = runtime.app.tasks[name]
+    if not encrypted and policy.writes and policy.covers(name):
+        if policy.requires and not runtime.app.conf.task_always_eager:
+            raise UnreadableMessage(
+                'The message is not encrypted, and jobs_encryption is "require"; give its sender '
+                'the key, and run it under jobs_encryption = "write"'
+            )
+        delivery.secret = True
+    _check_headers(headers)
+    delivery.secret |= encrypted
+    canvas = split_payload(message.payload)[2]
+    if delivery.secret:
+        headers["argsrepr"] = headers["kwargsrepr"] = HIDDEN
+    if message.properties.get(ALONE_PROPERTY):
+        _leave_chord(canvas)
+    if isinstance(delivery, StoredDelivery):
+        _apply_stored_state(headers, delivery)
+    else:
+        delivery.history = take_history(headers)
+    message.delivery = delivery
+
+
+def _protocol_1_fields(message: Any) -> dict[str, Any]:
+    body = message.payload
+    if not isinstance(body, dict):
+        return {}
+    body.setdefault("args", [])
+    return body
+
+
+def _decrypt(message: Any, delivery: Delivery, expected: tuple[str, str]) -> None:
+    """Swap in the inner message, whose serializer then has to pass `accept_content` as usual."""
+    body = message.body if isinstance(message.body, bytes) else bytes(message.body or "", "latin-1")
+    label, message.body = serializer.unwrap(body, delivery.runtime.settings.keyring, expected)
+    message.content_type, message.content_encoding = label.content_type, label.content_encoding
+
+
+def _check_headers(headers: dict[str, Any]) -> None:
+    for name, types in _HEADER_TYPES.items():
+        if not isinstance(headers.get(name), types):
+            raise UnreadableMessage(f"The {name} header has the wrong type")
+    match headers.get("timelimit"):
+        case None | [None | int() | float(), None | int() | float()]:
+            return
+    raise UnreadableMessage("The timelimit header is not a pair of numbers")
+
+
+def _leave_chord(canvas: dict[str, Any]) -> None:
+    canvas["chord"] = None
+    for step in canvas.get("chain") or ():
+        (step.get("options") or {}).pop("chord", None)
+
+
+def _apply_stored_state(headers: dict[str, Any], delivery: StoredDelivery) -> None:
+    job = delivery.job
+    if "task" in headers:
+        # The wait is over. Even a past eta would send it through the worker's timer.
+        delivery.eta, headers["eta"], headers["retries"] = headers.get("eta"), None, job.attempts
+    if job.cancelled:
+        state.revoked.add(job.id)
+    elif job.errors and not job.attempts:  # Retried by hand, which outranks an older revoke.
+        state.revoked.discard(job.id)
+
+
+def refuse(message: Any, delivery: Delivery, error: Exception) -> None:
+    """Keep the message among the failed jobs, as it arrived."""
+    runtime = delivery.runtime
+    if isinstance(error, NotRegistered):
+        error = NotRegistered(delivery.name)
+        reason: Exception = UnknownTask(
+            f"The worker has no task {delivery.name!r}; deploy or import its code, then retry"
+        )
+    else:
+        reason = error
+    # Our own reasons quote no payload, and stay readable for whoever lacks the key.
+    ours = isinstance(reason, UnreadableMessage)
+    delivery.secret = not ours and bool(runtime.settings.keyring)
+    logger.error(
+        "Task %r[%r] cannot be run, and goes to the failed jobs: %s",
+        delivery.name,
+        delivery.id,
+        type(reason).__name__ if delivery.secret else reason,
+    )
+    if delivery.id and isinstance(delivery.id, str):
+        _mark_failed(message, delivery, error)
+    delivery.end(Ending("refused", delivery.error(reason, trace="")))
+
+
+def _mark_failed(message: Any, delivery: Delivery, error: Exception) -> None:
+    """So that nobody waits for its result. Its chord is not told: a retry can still complete it."""
+    reply = {name: message.properties.get(name) for name in ("correlation_id", "reply_to")}
+    backend = (delivery.task or delivery.runtime.app).backend
+    try:
+        backend.mark_as_failure(
+            delivery.id, error, request=SimpleNamespace(chord=None, errbacks=None, **reply)
+        )
+    except Exception:
+        logger.exception("The result backend did not take the failure of %r", delivery.id)

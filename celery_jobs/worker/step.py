@@ -1,0 +1,34 @@
+"""The bootstep that gives a worker this library's consumer."""
+
+from typing import Any
+
+from celery import bootsteps, signals
+from kombu.utils.imports import symbol_by_name
+
+from celery_jobs.backend import FailedJobBackend
+from celery_jobs.errors import ConfigurationError
+from celery_jobs.runtime import current_app, find_runtime, runtime_of
+from celery_jobs.worker import request
+from celery_jobs.worker.consumer import Consumer
+
+
+@signals.worker_process_init.connect  # type: ignore[untyped-decorator]
+def _prepare_child(**_: Any) -> None:
+    """A pool's children start before the consumer does, and may share no memory with it."""
+    if runtime := find_runtime(current_app()):
+        for task in runtime.app.tasks.values():
+            request.prepare(task, runtime)
+
+
+class JobsStep(bootsteps.Step):  # type: ignore[misc]
+    def __init__(self, worker: Any, **options: Any) -> None:
+        super().__init__(worker, **options)
+        runtime = runtime_of(worker.app)
+        runtime.settings  # noqa: B018  (a bad setting stops the worker here, not at its first job)
+        if not isinstance(worker.app.backend, FailedJobBackend):
+            raise ConfigurationError(
+                "app.backend_cls was replaced after install(app); call install(app) last"
+            )
+        # Steps are made before the consumer is, and this keeps a project's own worker_consumer.
+        base = symbol_by_name(worker.consumer_cls)
+        worker.consumer_cls = type(base.__name__, (Consumer, base), {})

@@ -1,0 +1,32 @@
+"""Keeps a job that kills workers from using up the attempts of one that only ran beside it."""
+
+from celery_jobs.job import Job
+from celery_jobs.lifecycle.finish import Ending
+from celery_jobs.worker.delivery import Delivery, StoredDelivery
+
+WAIT = Ending("skipped", delay=1.0)
+
+
+class Suspects:
+    """Jobs that were running when a worker died come back together, and would die together again.
+
+    So a job that has been through two deaths makes its last attempt apart from others that have.
+    """
+
+    def __init__(self) -> None:
+        #: Each with whether it is on its last attempt.
+        self._running: list[tuple[StoredDelivery, bool]] = []
+
+    def admit(self, delivery: Delivery) -> bool:
+        """Return False after sending the job back to wait."""
+        if not (isinstance(delivery, StoredDelivery) and delivery.job.lost > 1):
+            return True
+        if delivery.interrupted or not (delivery.attempts and isinstance(delivery.task, Job)):
+            return True
+        last = not delivery.task.retry_rule.allows_after(delivery.attempts + 1)
+        self._running = [(other, final) for other, final in self._running if other.is_open]
+        if any(last or final for _, final in self._running):
+            delivery.end(WAIT)
+            return False
+        self._running.append((delivery, last))
+        return True
