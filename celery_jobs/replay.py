@@ -19,7 +19,7 @@ def replay(record: Record, runtime: Runtime, alone: bool) -> bool:
     try:
         wire = Wire.unpack(record.message)
     except UnreadableMessage:  # Perhaps a newer release wrote it, and a newer worker can run it.
-        return runtime.storage.retry(record, record.message)
+        return bool(runtime.storage.retry([record]))
     job = QueuedJob.of(record, runtime)
     canvas = job._payload[2] if job._payload else {}
     task = runtime.app.tasks.get(record.name)
@@ -36,7 +36,7 @@ def replay(record: Record, runtime: Runtime, alone: bool) -> bool:
         if _has_failed(backend, task_id):
             backend.forget(task_id)
     wire.headers["expires"] = None
-    return runtime.storage.retry(record, wire.pack())
+    return bool(runtime.storage.retry([record._replace(message=wire.pack())]))
 
 
 def _chord_has_failed(job: QueuedJob, wire: Wire, canvas: dict[str, Any], backend: Any) -> bool:

@@ -93,7 +93,7 @@ class FolderStorage(Storage):
         if outcome.action == "complete":
             self._delete(job)
             return
-        job.update(token=None, prunable=outcome.prunable)
+        job.update(token=None, prunable=outcome.prunable, error=outcome.error)
         if outcome.action != "release":
             job.update(attempts=outcome.attempts, errors=outcome.errors, started=False)
         if new := outcome.replacement:
@@ -104,18 +104,19 @@ class FolderStorage(Storage):
             state = "scheduled" if outcome.delay else "ready"
             self._save(job, state=state, available_at=time.time() + outcome.delay)
 
-    def failed(self, *, queue=None, name=None, id=None):
+    def failed(self, *, queue=None, name=None, error=None, id=None):
         with self._locked() as stored:
-            return map(_record, _failures(stored, queue=queue, name=name, id=id))
+            return map(_record, _failures(stored, queue=queue, name=name, error=error, id=id))
 
-    def retry(self, job, message):
+    def retry(self, jobs):
+        retried = 0
         with self._locked() as stored:
-            for found in _failures(stored, key=job.key, failed_at=job.failed_at):
-                self._save(
-                    found, state="ready", message=message, attempts=0, lost=0, failed_at=None
-                )
-                return True
-            return False
+            for job in jobs:
+                for found in _failures(stored, key=job.key, failed_at=job.failed_at):
+                    found.update(attempts=0, lost=0, failed_at=None)
+                    self._save(found, state="ready", message=job.message)
+                    retried += 1
+        return retried
 
     def flush(self, *, id=None, keep=None):
         with self._locked() as stored:

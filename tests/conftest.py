@@ -1,9 +1,10 @@
 import os
+import zlib
 
 import pytest
 from hypothesis import settings
 
-from tests.support.site import Site
+pytest_plugins = ["tests.support.deployments"]
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
@@ -12,15 +13,34 @@ for name in [name for name in os.environ if name.startswith("CELERY_") or name =
     del os.environ[name]
 
 
-@pytest.fixture
-def site(tmp_path):
-    """A deployment on SQLite."""
-    site = Site(tmp_path, {"broker_url": f"jobs+sqlite:///{tmp_path}/jobs.db"})
-    yield site
-    site.close()
+def pytest_addoption(parser):
+    parser.addoption(
+        "--all", action="store_true", help="run every deployment and pool of each test"
+    )
+    parser.addoption(
+        "--sample", default="", help="picks the one combination that runs without --all"
+    )
 
 
-@pytest.fixture
-def anywhere(site):
-    """Each deployment in turn."""
-    return site
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    """The full matrix takes too long for everyday use, so each test runs on one combination."""
+    if config.getoption("--all"):
+        return
+    axes, groups = ("anywhere", "each_storage", "beside", "pool"), {}
+    for item in items:
+        spec = getattr(item, "callspec", None)
+        rest = spec and repr([spec.params[name] for name in spec.params if name not in axes])
+        varies = spec and any(axis in spec.params for axis in axes)
+        groups.setdefault((item.nodeid.partition("[")[0], rest) if varies else item, []).append(
+            item
+        )
+    chosen = set()
+    for group in groups.values():
+        sample = config.getoption("--sample")
+        if not sample:  # Then it is one that needs no server, where there is one.
+            group = [item for item in group if "sqlite" in item.name] or group
+        seed = f"{sample}{group[0].nodeid}".encode()
+        chosen.add(group[zlib.crc32(seed) % len(group)])
+    config.hook.pytest_deselected(items=[item for item in items if item not in chosen])
+    items[:] = [item for item in items if item in chosen]

@@ -45,4 +45,5 @@ def outcome_of(job: Record, ending: Ending, *, once: bool = False, plain: bool =
         delay=ending.delay,
         replacement=ending.replacement,
         prunable=plain and kind == "failed",
+        error=history.type_of(ending.error),
     )

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import datetime, timezone
 
+from celery_jobs import parsing
 from celery_jobs.encryption import envelope
 from celery_jobs.encryption.keys import Keyring
 from celery_jobs.encryption.redaction import HIDDEN
@@ -46,6 +47,11 @@ def entry(
         label = envelope.Label("error", job_id)
         text = {"sealed": envelope.seal_text(keyring, label, json.dumps(text).encode())}
     return json.dumps({"type": type(exc).__name__, "time": time.time(), **text}) + "\n"
+
+
+def type_of(line: str) -> str:
+    kind = json.loads(line)["type"] if line else ""
+    return kind if parsing.is_label(kind) else ""
 
 
 def _shorten(text: str, limit: int) -> str:

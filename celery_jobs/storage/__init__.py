@@ -1,27 +1,35 @@
 """Where jobs wait. Nothing here imports Celery or decides what happens to a job."""
 
 from celery_jobs.storage.base import (
+    Coordinator,
+    Inspectable,
     Listable,
     Noticeboard,
     Storage,
+    Transactional,
     ValueStore,
     Watchable,
     Watcher,
     interleave,
 )
-from celery_jobs.storage.records import Claim, Demand, NewJob, Outcome, Record
+from celery_jobs.storage.records import Change, Claim, Demand, NewJob, Outcome, Record, Wake
 from celery_jobs.storage.url import open_storage
 
 __all__ = [
+    "Change",
     "Claim",
+    "Coordinator",
     "Demand",
+    "Inspectable",
     "Listable",
     "NewJob",
     "Noticeboard",
     "Outcome",
     "Record",
     "Storage",
+    "Transactional",
     "ValueStore",
+    "Wake",
     "Watchable",
     "Watcher",
     "interleave",

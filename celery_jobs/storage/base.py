@@ -1,14 +1,28 @@
-"""The storage interface: a core that every storage has, and four optional parts.
+"""The storage interface: a core that every storage has, and optional parts.
 
 Every method may be called from any thread, and from a forked child. One that cannot reach its
 server in time raises `QueueUnavailable`.
 """
 
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TypeVar
 
-from celery_jobs.storage.records import Claim, Demand, NewJob, Outcome, Record
+from celery_jobs.errors import ConfigurationError
+from celery_jobs.storage.records import (
+    WAITING,
+    Change,
+    Claim,
+    Demand,
+    FailureGroup,
+    NewJob,
+    Outcome,
+    Record,
+    State,
+    Tally,
+    View,
+)
 
 T = TypeVar("T")
 
@@ -39,15 +53,20 @@ class Storage(ABC):
 
     @abstractmethod
     def failed(
-        self, *, queue: str | None = None, name: str | None = None, id: str | None = None
+        self,
+        *,
+        queue: str | None = None,
+        name: str | None = None,
+        error: str | None = None,
+        id: str | None = None,
     ) -> Iterator[Record]:
         """Iterate over the failed jobs that match, the latest failure first."""
 
     @abstractmethod
-    def retry(self, job: Record, message: bytes) -> bool:
-        """Make a failed job ready with this message, its errors kept and its counters at zero.
+    def retry(self, jobs: Sequence[Record]) -> int:
+        """Make failed jobs ready, with the `message` given, errors kept and counters at zero.
 
-        Return False, and change nothing, if it is no longer the failure that `job` describes.
+        Skip each that is no longer the failure its record describes. Return how many were retried.
         """
 
     @abstractmethod
@@ -59,7 +78,7 @@ class Storage(ABC):
 
     @abstractmethod
     def count(self, queue: str | None = None) -> int:
-        """Count the ready and scheduled jobs."""
+        """Count the waiting jobs: those that neither run nor have failed."""
 
     def finish_and_claim(self, outcomes: Sequence[Outcome], demand: Demand) -> list[Record]:
         """A busy worker's whole turn. Override it to save a round trip."""
@@ -77,8 +96,10 @@ class Listable(ABC):
     """Finds waiting jobs. Needed by `pending`, `get`, `celery purge` and a durable `revoke`."""
 
     @abstractmethod
-    def pending(self, queue: str | None = None) -> Iterator[Record]:
-        """Iterate over the ready and scheduled jobs, by priority and then by key."""
+    def pending(
+        self, queue: str | None = None, states: Sequence[State] = WAITING
+    ) -> Iterator[Record]:
+        """Iterate over the unfinished jobs in these states, by priority and then by key."""
 
     @abstractmethod
     def queues(self) -> list[str]:
@@ -90,14 +111,14 @@ class Listable(ABC):
 
     @abstractmethod
     def cancel(self, ids: Sequence[str]) -> None:
-        """Mark the unfinished jobs with these ids as cancelled, and the scheduled ones as ready.
+        """Mark the unfinished jobs with these ids as cancelled, and the waiting ones as ready.
 
         `count` and `pending` leave them out; the worker that claims one drops it.
         """
 
     @abstractmethod
     def purge(self, queue: str) -> int:
-        """Delete a queue's ready and scheduled jobs, and return how many."""
+        """Delete a queue's waiting jobs, and return how many. Those with `ties` are cancelled."""
 
 
 class Watcher(ABC):
@@ -123,7 +144,7 @@ class Watchable(ABC):
 
     @abstractmethod
     def next_due(self, queues: Sequence[str]) -> float | None:
-        """Seconds until the next scheduled job of these queues is due."""
+        """Seconds until the next job of these queues is due, or is woken in its line."""
 
 
 class ValueStore(ABC):
@@ -160,6 +181,72 @@ class Noticeboard(ABC):
         """The next cursor and some notices after this one. None gives the board's present end."""
 
 
+class Coordinator(ValueStore):
+    """Atomic changes to values and jobs together, lines, and paused queues. Needed by flow rules.
+
+    A line is the ready and blocked jobs of one queue that have the same `line`, by priority and
+    then by key. `claim` passes over blocked jobs and paused queues. Pushing blocked jobs wakes the
+    first job of their line.
+    """
+
+    @abstractmethod
+    def look(self, names: Sequence[str], claims: Sequence[Claim] = ()) -> View: ...
+
+    @abstractmethod
+    def commit(self, change: Change) -> bool:
+        """Apply all of it and return True, or none of it and return False."""
+
+    @abstractmethod
+    def peek(self, line: str, queue: str, limit: int) -> list[float]:
+        """The `available_at` of a line's first jobs."""
+
+    @abstractmethod
+    def claim_line(self, line: str, queue: str, limit: int, lease: float) -> list[Record]:
+        """Claim a line's first jobs, blocked or not."""
+
+    @abstractmethod
+    def set_paused(self, queue: str, paused: bool) -> None:
+        """Durably. Watchers hear of it under the queue's name and under `PAUSE_NEWS`."""
+
+    @abstractmethod
+    def paused(self) -> set[str]: ...
+
+
+PAUSE_NEWS = "celery-jobs.pause"
+
+
+class Inspectable(Listable):
+    """Totals and rewrites for operators. Needed by `status`, `rekey` and the dashboard."""
+
+    @abstractmethod
+    def tallies(self) -> list[Tally]:
+        """Cancelled jobs that wait to be dropped count as ready."""
+
+    @abstractmethod
+    def failure_groups(self) -> list[FailureGroup]: ...
+
+    @abstractmethod
+    def rewrite(self, pairs: Sequence[tuple[Record, Record]]) -> int:
+        """Give each job the second record's `message` and `errors`, if it has the first's and is
+        not running. Return how many changed."""
+
+    @abstractmethod
+    def scan_values(self, prefix: str) -> Iterator[tuple[str, bytes, float | None]]:
+        """The name, value and seconds to live of each value whose name starts like this."""
+
+    def warnings(self) -> list[str]:
+        """What in the server's set-up could lose jobs in a crash, each with its fix."""
+        return []
+
+
+class Transactional(ABC):
+    """A storage that can share the caller's database transaction. Needed by `connection=`."""
+
+    @abstractmethod
+    def within(self, connection: object) -> Storage:
+        """This storage, writing through the driver's `connection`."""
+
+
 def interleave(queues: Iterable[Iterable[tuple[int, T]]], limit: int) -> list[T]:
     """Merge each queue's (priority, job) pairs: higher priority first, equals taking turns."""
     ranked = [
@@ -168,3 +255,15 @@ def interleave(queues: Iterable[Iterable[tuple[int, T]]], limit: int) -> list[T]
         for rank, (priority, job) in enumerate(queue)
     ]
     return [job for _, job in sorted(ranked, key=lambda pair: pair[0])[:limit]]
+
+
+def new_token() -> str:
+    return os.urandom(8).hex()
+
+
+def check_version(found: int, known: int, where: str) -> None:
+    if found > known:
+        raise ConfigurationError(
+            f"{where} has schema version {found}, and this release of celery-jobs knows up to "
+            f"{known}; upgrade celery-jobs"
+        )

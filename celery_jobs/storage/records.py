@@ -1,29 +1,35 @@
 """What goes into a storage and what comes out. Times are Unix seconds by the storage's clock."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 #: Jobs use -100 to 100. A plain task may bring any priority that RabbitMQ allows.
 MAX_PRIORITY = 255
 
-State = Literal["scheduled", "ready", "running", "failed"]
+State = Literal["scheduled", "blocked", "ready", "running", "failed"]
+WAITING: tuple[State, ...] = ("ready", "scheduled", "blocked")
 
 
 class NewJob(NamedTuple):
-    """A job to store. `message` and `errors` mean nothing to the storage."""
+    """A job to store. `message`, `errors` and `ties` mean nothing to the storage."""
 
     id: str
     name: str
     queue: str
     priority: int
     message: bytes
-    state: Literal["scheduled", "ready", "failed"] = "ready"
+    state: Literal["scheduled", "blocked", "ready", "failed"] = "ready"
     #: Seconds until a scheduled job is due.
     delay: float = 0.0
     attempts: int = 0
     errors: str = ""
-    #: Whether `Storage.flush(keep=…)` may delete it once it has failed.
+    #: For a failed job: whether `Storage.flush(keep=…)` may delete it, and its last error's type.
     prunable: bool = False
+    error: str = ""
+    #: For a `Coordinator` only: the line that it waits in, and what flow rules note about it.
+    line: str | None = None
+    ties: str = ""
 
 
 class Demand(NamedTuple):
@@ -64,6 +70,8 @@ class Record(NamedTuple):
     failed_at: float | None
     errors: str
     message: bytes
+    line: str | None = None
+    ties: str = ""
 
     @property
     def claim(self) -> Claim:
@@ -77,13 +85,73 @@ class Outcome(NamedTuple):
     - release: make it ready, or scheduled after `delay`, and change nothing else.
     - requeue: the same, but write `attempts` and `errors`, clear `started`, and take the queue,
       priority and message of `replacement` if there is one.
-    - fail: write `attempts`, `errors` and `prunable`, clear `started`, and keep it as failed.
+    - fail: write `attempts`, `errors`, `prunable` and `error`, clear `started`, keep it as failed.
+    - block: put it in `line`, blocked. Only a `Coordinator` gets this one.
     """
 
     claim: Claim
-    action: Literal["complete", "release", "requeue", "fail"]
+    action: Literal["complete", "release", "requeue", "fail", "block"]
     attempts: int = 0
     errors: str = ""
     delay: float = 0.0
     replacement: NewJob | None = None
     prunable: bool = False
+    error: str = ""
+    line: str | None = None
+
+
+class Wake(NamedTuple):
+    """Make the first `jobs` of a line claimable, no later than `delay` seconds from now."""
+
+    line: str
+    queue: str
+    jobs: int = 1
+    delay: float = 0.0
+
+
+class Held(NamedTuple):
+    """What may have changed about a job since it was claimed."""
+
+    ties: str
+    cancelled: bool
+
+
+class View(NamedTuple):
+    now: float
+    values: dict[str, bytes | None]
+    #: Only the claims that still hold.
+    held: dict[Claim, Held]
+
+
+@dataclass
+class Change:
+    """One atomic write, applied in the order of these fields."""
+
+    #: It is refused unless each of these values, and each of these claims, is as it was seen.
+    expected: dict[str, bytes | None] = field(default_factory=dict)
+    claims: list[Claim] = field(default_factory=list)
+    #: By name: the new value (None deletes it) and its seconds to live (None for no limit).
+    values: dict[str, tuple[bytes | None, float | None]] = field(default_factory=dict)
+    ties: dict[Claim, str] = field(default_factory=dict)
+    outcomes: list[Outcome] = field(default_factory=list)
+    jobs: list[NewJob] = field(default_factory=list)
+    cancel: list[str] = field(default_factory=list)
+    wakes: list[Wake] = field(default_factory=list)
+
+
+class Tally(NamedTuple):
+    """The unfinished jobs of one queue in one state."""
+
+    queue: str
+    state: State
+    jobs: int
+    #: `available_at` of the one that was pushed first.
+    since: float
+
+
+class FailureGroup(NamedTuple):
+    queue: str
+    name: str
+    error: str
+    jobs: int
+    latest: float

@@ -8,13 +8,16 @@ class TestMyStorage(StorageContract):
 
 import pytest
 
-pytest.register_assert_rewrite("celery_jobs.testing.core", "celery_jobs.testing.optional")
+pytest.register_assert_rewrite(
+    *(f"{__name__}.{part}" for part in ("core", "optional", "coordination"))
+)
 
+from celery_jobs.testing.coordination import CoordinationContract  # noqa: E402
 from celery_jobs.testing.core import CoreContract  # noqa: E402
 from celery_jobs.testing.optional import OptionalContracts  # noqa: E402
 
 __all__ = ["StorageContract"]
 
 
-class StorageContract(CoreContract, OptionalContracts):
+class StorageContract(CoreContract, OptionalContracts, CoordinationContract):
     """Subclass it and give it a `storage` fixture. Parts that the storage lacks are skipped."""

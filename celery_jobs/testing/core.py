@@ -141,10 +141,11 @@ class CoreContract:
 
     def test_failed_jobs_list_newest_first_and_filter(self, storage: Storage) -> None:
         fail(storage, job("1"), job("2", "b"), job("3", name="other"))
-        storage.push([job("4", state="failed", errors="e\n"), job("waiting")])
+        storage.push([job("4", state="failed", error="KeyError"), job("waiting")])
         assert ids(storage.failed()) == ["4", "3", "2", "1"]
         assert ids(storage.failed(queue="q", name="task")) == ["4", "1"]
-        assert ids(storage.failed(id="waiting")) == []
+        assert ids(storage.failed(error="KeyError")) == ["4"]
+        assert ids(storage.failed(id="waiting")) == ids(storage.failed(id="2", queue="q")) == []
         [record] = storage.failed(id="2")
         assert (record.state, record.attempts, record.errors) == ("failed", 1, "error\n")
         assert record.failed_at == pytest.approx(time.time(), abs=60)
@@ -162,13 +163,16 @@ class CoreContract:
         fail(storage, job("a", priority=3))
         [record] = storage.failed()
         with ThreadPoolExecutor(4) as pool:
-            assert sum(pool.map(lambda _: storage.retry(record, b"new"), range(4))) == 1
+            assert (
+                sum(pool.map(lambda _: storage.retry([record._replace(message=b"new")]), range(4)))
+                == 1
+            )
         [again] = claim(storage)
         assert (again.id, again.priority, again.attempts, again.failed_at) == ("a", 3, 0, None)
         assert (again.errors, again.message, list(storage.failed())) == ("error\n", b"new", [])
         time.sleep(0.002)
         storage.finish([Outcome(again.claim, "fail")])
-        assert not storage.retry(record, b"stale")
+        assert not storage.retry([record])
 
     def test_flush_deletes_only_failed_jobs(self, storage: Storage) -> None:
         fail(storage, job("a"), job("b"), job("c"))

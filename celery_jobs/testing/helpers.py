@@ -4,6 +4,8 @@ import time
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
+import pytest
+
 from celery_jobs.storage import Demand, NewJob, Outcome, Record, Storage
 
 T = TypeVar("T")
@@ -27,7 +29,9 @@ def fail(storage: Storage, *jobs: NewJob, prunable: bool = False) -> None:
     for new in jobs:
         storage.push([new])
         [record] = claim(storage, 1, new.queue)
-        storage.finish([Outcome(record.claim, "fail", 1, "error\n", prunable=prunable)])
+        storage.finish(
+            [Outcome(record.claim, "fail", 1, "error\n", prunable=prunable, error="Oops")]
+        )
 
 
 def eventually(condition: Callable[[], T], seconds: float = 10) -> T:
@@ -36,3 +40,8 @@ def eventually(condition: Callable[[], T], seconds: float = 10) -> T:
         assert time.monotonic() < deadline, f"still false after {seconds} s"
         time.sleep(0.01)
     return result
+
+
+def require(storage: Any, part: type) -> None:
+    if not isinstance(storage, part):
+        pytest.skip(f"{type(storage).__name__} is not {part.__name__}")

@@ -8,12 +8,7 @@ import pytest
 
 from celery_jobs.storage import Listable, Noticeboard, Outcome, ValueStore, Watchable
 from celery_jobs.testing.core import ODD_TEXT
-from celery_jobs.testing.helpers import claim, eventually, fail, ids, job
-
-
-def require(storage: Any, part: type) -> None:
-    if not isinstance(storage, part):
-        pytest.skip(f"{type(storage).__name__} is not a {part.__name__}")
+from celery_jobs.testing.helpers import claim, eventually, fail, ids, job, require
 
 
 class OptionalContracts:
@@ -71,7 +66,7 @@ class OptionalContracts:
 
         storage.push([job("b", "other")])
         eventually(lambda: hears("other"))
-        storage.retry(next(storage.failed()), b"")
+        storage.retry(list(storage.failed()))
         eventually(lambda: hears("q"))
         storage.finish([Outcome(claim(storage)[0].claim, "release")])
         eventually(lambda: hears("q"))

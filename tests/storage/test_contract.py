@@ -22,3 +22,19 @@ class TestFolderExample(StorageContract):
     @pytest.fixture
     def storage(self, tmp_path):
         return FolderStorage(tmp_path)
+
+
+class TestRedis(StorageContract):
+    @pytest.fixture
+    def storage(self, redis_url):
+        storage = open_storage(redis_url)
+        yield storage
+        storage.close()
+
+
+class TestPostgres(StorageContract):
+    @pytest.fixture
+    def storage(self, postgres_url):
+        storage = open_storage(postgres_url)
+        yield storage
+        storage.close()

@@ -3,7 +3,7 @@
 import re
 from importlib.resources import files
 
-from celery_jobs.errors import ConfigurationError
+from celery_jobs.storage.base import check_version
 from celery_jobs.storage.records import Record
 
 SCHEMA_VERSION = 1
@@ -23,9 +23,5 @@ def load(package: str, filename: str, **names: str) -> dict[str, str]:
 
 def migrations(schema: dict[str, str], version: int, where: str) -> list[str]:
     """The scripts that bring a database from `version` to this release's."""
-    if version > SCHEMA_VERSION:
-        raise ConfigurationError(
-            f"{where} has schema version {version}, and this release of celery-jobs knows up to "
-            f"{SCHEMA_VERSION}; upgrade celery-jobs"
-        )
+    check_version(version, SCHEMA_VERSION, where)
     return [schema[f"version_{n}"] for n in range(version + 1, SCHEMA_VERSION + 1)]

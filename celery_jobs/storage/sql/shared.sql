@@ -1,32 +1,44 @@
 -- Statements that every SQL storage runs as they are. :now is the storage's clock.
+-- A job's deadline is when it next needs attention: it falls due, is woken, or its lease ends.
 
 -- name: next_due
-SELECT min(available_at) - :now FROM {jobs} WHERE state = 'scheduled' AND queue = :queue
+SELECT min(deadline) - :now FROM {due_jobs}
+WHERE token IS NULL AND deadline IS NOT NULL AND queue = :queue
+  AND NOT EXISTS (SELECT 1 FROM {paused} WHERE queue = :queue)
 
 -- name: release
 UPDATE {jobs}
 SET state = CASE WHEN :delay > 0 AND NOT cancelled THEN 'scheduled' ELSE 'ready' END,
-    available_at = CASE WHEN :delay > 0 THEN :now + :delay ELSE available_at END,
-    token = NULL, lease_until = NULL
+    deadline = CASE WHEN :delay > 0 AND NOT cancelled THEN :now + :delay END,
+    available_at = CASE WHEN :delay > 0 THEN :now + :delay ELSE available_at END, token = NULL
 WHERE key = :key AND token = :token
+RETURNING queue
 
 -- name: requeue
 UPDATE {jobs}
 SET state = CASE WHEN :delay > 0 AND NOT cancelled THEN 'scheduled' ELSE 'ready' END,
-    available_at = :now + :delay, token = NULL, lease_until = NULL,
+    deadline = CASE WHEN :delay > 0 AND NOT cancelled THEN :now + :delay END,
+    available_at = :now + :delay, token = NULL,
     attempts = :attempts, errors = :errors, started = FALSE,
     queue = coalesce(:queue, queue), priority = coalesce(:priority, priority),
     message = coalesce(:message, message)
 WHERE key = :key AND token = :token
+RETURNING queue
+
+-- name: block
+UPDATE {jobs}
+SET state = CASE WHEN cancelled THEN 'ready' ELSE 'blocked' END,
+    line = :line, token = NULL, deadline = NULL
+WHERE key = :key AND token = :token
 
 -- name: fail
 UPDATE {jobs}
-SET state = 'failed', failed_at = :now, token = NULL, lease_until = NULL,
-    attempts = :attempts, errors = :errors, started = FALSE, prunable = :prunable
+SET state = 'failed', failed_at = :now, token = NULL, deadline = NULL,
+    attempts = :attempts, errors = :errors, started = FALSE, prunable = :prunable, error = :error
 WHERE key = :key AND token = :token
 
 -- name: renew
-UPDATE {jobs} SET lease_until = :now + :lease, started = started OR :started
+UPDATE {jobs} SET deadline = :now + :lease, started = started OR :started
 WHERE key = :key AND token = :token
 
 -- name: retry
@@ -39,10 +51,13 @@ WHERE key = :key AND state = 'failed' AND failed_at = :failed_at
 SELECT key, length(message), failed_at FROM {failed_jobs}
 WHERE state = 'failed' AND (failed_at, key) < (:failed_at, :key)
   AND queue = coalesce(:queue, queue) AND name = coalesce(:name, name)
+  AND error = coalesce(:error, error)
 ORDER BY failed_at DESC, key DESC LIMIT :limit
 
 -- name: failed_by_id
-SELECT {record} FROM {jobs_by_id} WHERE id = :id AND state = 'failed'
+SELECT {record} FROM {jobs_by_id}
+WHERE id = :id AND state = 'failed' AND queue = coalesce(:queue, queue)
+  AND name = coalesce(:name, name) AND error = coalesce(:error, error)
 ORDER BY failed_at DESC, key DESC
 
 -- name: flush_some
@@ -63,11 +78,11 @@ DELETE FROM {jobs} WHERE failed_at IS NOT NULL AND key IN (
 SELECT :now
 
 -- name: count
-SELECT (SELECT count(*) FROM {jobs} WHERE state IN ('ready', 'scheduled'))
+SELECT (SELECT count(*) FROM {jobs} WHERE state IN ('ready', 'scheduled', 'blocked'))
      - (SELECT count(*) FROM {cancelled_jobs} WHERE cancelled AND state = 'ready')
 
 -- name: count_queue
-SELECT (SELECT count(*) FROM {jobs} WHERE state IN ('ready', 'scheduled') AND queue = :queue)
+SELECT (SELECT count(*) FROM {jobs} WHERE state IN ('ready', 'scheduled', 'blocked') AND queue = :queue)
      - (SELECT count(*) FROM {cancelled_jobs}
         WHERE cancelled AND state = 'ready' AND queue = :queue)
 
@@ -86,7 +101,7 @@ SELECT * FROM (
     SELECT key, length(message) AS size, priority FROM {jobs}
     WHERE state = :state AND queue = :queue AND priority < :priority
     ORDER BY priority DESC, key LIMIT :limit
-) AS lower
+) AS below
 ORDER BY priority DESC, key LIMIT :limit
 
 -- name: get
@@ -94,14 +109,90 @@ SELECT {record} FROM {jobs} WHERE id = :id ORDER BY key DESC LIMIT 1
 
 -- name: cancel
 UPDATE {jobs_by_id}
-SET cancelled = TRUE, state = CASE state WHEN 'scheduled' THEN 'ready' ELSE state END
+SET cancelled = TRUE, state = CASE WHEN token IS NULL THEN 'ready' ELSE state END,
+    deadline = CASE WHEN token IS NOT NULL THEN deadline END
 WHERE id = :id AND state <> 'failed'
+RETURNING queue
 
 -- name: purge_some
 DELETE FROM {jobs} WHERE token IS NULL AND key IN (
     SELECT key FROM {jobs}
-    WHERE state IN ('ready', 'scheduled') AND queue = :queue AND created_at <= :until LIMIT :limit
+    WHERE state IN ('ready', 'scheduled', 'blocked') AND queue = :queue AND created_at <= :until
+      AND ties = '' LIMIT :limit
 )
+
+-- name: purge_tied
+UPDATE {jobs} SET cancelled = TRUE, state = 'ready', deadline = NULL
+WHERE state IN ('ready', 'scheduled', 'blocked') AND queue = :queue AND ties <> '' AND NOT cancelled
+
+-- name: set_ties
+UPDATE {jobs} SET ties = :ties WHERE key = :key AND token = :token
+
+-- name: wake
+-- Skipping locked rows matters. A ready job that this locks cannot be claimed, and so cannot look
+-- for a successor, before this transaction's own jobs are there to be found.
+UPDATE {jobs}
+SET state = CASE WHEN :delay > 0 THEN 'blocked' ELSE 'ready' END,
+    deadline = CASE WHEN :delay > 0 THEN {least}(coalesce(deadline, :now + :delay), :now + :delay) END
+WHERE state || '' = 'blocked' AND key IN (
+    SELECT key FROM {lined_jobs}
+    WHERE line = :line AND queue = :queue AND state IN ('ready', 'blocked')
+    ORDER BY priority DESC, key LIMIT :jobs {skip_locked}
+)
+RETURNING queue
+
+-- name: peek
+SELECT available_at FROM {lined_jobs}
+WHERE line = :line AND queue = :queue AND state IN ('ready', 'blocked')
+ORDER BY priority DESC, key LIMIT :limit
+
+-- name: claim_line
+UPDATE {jobs} SET state = 'running', token = :token, deadline = :now + :lease
+WHERE key IN (
+    SELECT key FROM {lined_jobs}
+    WHERE line = :line AND queue = :queue AND state IN ('ready', 'blocked')
+    ORDER BY priority DESC, key LIMIT :limit {skip_locked}
+)
+RETURNING {record}
+
+-- name: pause
+INSERT INTO {paused} (queue) VALUES (:queue) ON CONFLICT DO NOTHING
+
+-- name: resume
+DELETE FROM {paused} WHERE queue = :queue
+
+-- name: paused
+SELECT queue FROM {paused}
+
+-- name: tally
+SELECT (SELECT count(*) FROM {jobs} WHERE state = :state AND queue = :queue), available_at
+FROM {jobs} WHERE key = (
+    -- The first job of each priority: a few index probes, where min(key) would read every entry.
+    WITH RECURSIVE levels (priority) AS (
+        SELECT max(priority) FROM {jobs} WHERE state = :state AND queue = :queue
+        UNION ALL
+        SELECT (SELECT max(below.priority) FROM {jobs} AS below
+                WHERE state = :state AND queue = :queue AND below.priority < levels.priority)
+        FROM levels WHERE levels.priority IS NOT NULL
+    )
+    SELECT min((SELECT key FROM {jobs} AS head
+                WHERE state = :state AND queue = :queue AND head.priority = levels.priority
+                ORDER BY key LIMIT 1))
+    FROM levels
+)
+
+-- name: failure_groups
+SELECT queue, name, error, count(*), max(failed_at) FROM {grouped_jobs} WHERE state = 'failed'
+GROUP BY queue, name, error
+
+-- name: rewrite
+UPDATE {jobs} SET message = :message, errors = :errors
+WHERE key = :key AND token IS NULL AND message = :old_message AND errors = :old_errors
+
+-- name: values_page
+SELECT name, value, expires_at - :now FROM {values}
+WHERE name > :after AND value IS NOT NULL AND (expires_at IS NULL OR expires_at > :now)
+ORDER BY name LIMIT :limit
 
 -- name: set_value
 INSERT INTO {values} (name, value, size, expires_at) VALUES (:name, :value, 0, :now + :ttl)

@@ -1,21 +1,40 @@
 """The operations that read the same on every SQL database."""
 
-import heapq
 import math
 from abc import abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import takewhile
 from typing import Any, NamedTuple
 
-from celery_jobs.storage.base import Listable, Noticeboard, Storage, ValueStore, Watchable
-from celery_jobs.storage.records import Claim, Demand, Outcome, Record
-
-PAGE_ROWS = 500
-PAGE_BYTES = 4 * 1024 * 1024
-#: Long deletions go in steps of this many rows, so that dispatches get in between.
-STEP_ROWS = 2000
-WAITING = ("ready", "scheduled")
+from celery_jobs.storage.base import (
+    PAUSE_NEWS,
+    Coordinator,
+    Inspectable,
+    Noticeboard,
+    Storage,
+    Watchable,
+    new_token,
+)
+from celery_jobs.storage.paging import PAGE_ROWS, STEP_ROWS, by_size, list_pending
+from celery_jobs.storage.records import (
+    WAITING,
+    Change,
+    Claim,
+    Demand,
+    FailureGroup,
+    Held,
+    NewJob,
+    Outcome,
+    Record,
+    State,
+    Tally,
+    View,
+    Wake,
+)
 
 Statement = tuple[str, dict[str, Any]]
+#: The statements that return the queue of each job that they may have made claimable.
+WAKING = ("release", "requeue", "cancel", "wake")
 
 
 class Written(NamedTuple):
@@ -23,36 +42,30 @@ class Written(NamedTuple):
     rows: list[Any]
 
 
-class SQLStorage(Storage, Listable, Watchable, ValueStore, Noticeboard):
+class SQLStorage(Storage, Inspectable, Watchable, Coordinator, Noticeboard):
+    """A dialect also runs three statements of its own making: push, complete and expect."""
+
     @abstractmethod
-    def _read(self, query: str, **values: Any) -> list[Any]: ...
+    def _query(self, statements: Sequence[Statement]) -> list[list[Any]]:
+        """Run statements that only read."""
 
     @abstractmethod
     def _write(
-        self, statements: Sequence[Statement], *, durable: bool = False, wake: Sequence[str] = ()
+        self, statements: Sequence[Statement], *, durable: bool = False, wake: Iterable[str] = ()
     ) -> list[Written]:
         """Run the statements in one transaction, then wake the watchers of these queues."""
+
+    def _read(self, query: str, **values: Any) -> list[Any]:
+        return self._query([(query, values)])[0]
+
+    def push(self, jobs: Sequence[NewJob]) -> None:
+        self._write(_pushes(jobs), durable=True, wake=_queues_of(jobs))
 
     def claim(self, demand: Demand) -> list[Record]:
         return self.finish_and_claim((), demand)
 
     def finish(self, outcomes: Sequence[Outcome]) -> None:
         self.finish_and_claim(outcomes, Demand((), 0, 0))
-
-    @staticmethod
-    def _transition(outcome: Outcome) -> Statement:
-        """The statement for an outcome that keeps the job."""
-        new = outcome.replacement
-        return outcome.action, {
-            **outcome.claim._asdict(),
-            "attempts": outcome.attempts,
-            "errors": outcome.errors,
-            "delay": float(outcome.delay),
-            "prunable": outcome.prunable,
-            "queue": new and new.queue,
-            "priority": new and new.priority,
-            "message": new and new.message,
-        }
 
     def renew(self, claims: Sequence[Claim], lease: float, *, started: bool = False) -> list[Claim]:
         ordered = sorted(claims)  # One locking order for everyone.
@@ -63,34 +76,34 @@ class SQLStorage(Storage, Listable, Watchable, ValueStore, Noticeboard):
         return [claim for claim, result in zip(ordered, results, strict=True) if not result.changed]
 
     def failed(
-        self, *, queue: str | None = None, name: str | None = None, id: str | None = None
+        self,
+        *,
+        queue: str | None = None,
+        name: str | None = None,
+        error: str | None = None,
+        id: str | None = None,
     ) -> Iterator[Record]:
+        wanted = {"queue": queue, "name": name, "error": error}
         if id is not None:
-            for job in map(to_record, self._read("failed_by_id", id=id)):
-                if queue in (None, job.queue) and name in (None, job.name):
-                    yield job
+            yield from map(to_record, self._read("failed_by_id", id=id, **wanted))
             return
         key, failed_at = 0, math.inf
         while page := self._read(
-            "failed_page", queue=queue, name=name, key=key, failed_at=failed_at, limit=PAGE_ROWS
+            "failed_page", key=key, failed_at=failed_at, limit=PAGE_ROWS, **wanted
         ):
-            yield from (job for job in self._load(page) if job.state == "failed")
+            yield from (job for job in by_size(page, self._fetch) if job.state == "failed")
             key, _, failed_at = page[-1]
 
-    def _load(self, page: Sequence[Any]) -> Iterator[Record]:
-        """Fetch the jobs of (key, size, …) rows in that order, a few megabytes at a time."""
-        keys, size = [], 0
-        for position, row in enumerate(page, 1):
-            keys.append(row[0])
-            size += row[1]
-            if size >= PAGE_BYTES or position == len(page):
-                found = {job[0]: job for job in self._read("by_keys", keys=keys)}
-                yield from (to_record(found[key]) for key in keys if key in found)
-                keys, size = [], 0
+    def _fetch(self, keys: list[int]) -> Iterable[Record]:
+        return map(to_record, self._read("by_keys", keys=keys))
 
-    def retry(self, job: Record, message: bytes) -> bool:
-        values = {"key": job.key, "failed_at": job.failed_at, "message": message}
-        return bool(self._write([("retry", values)], durable=True, wake=[job.queue])[0].changed)
+    def retry(self, jobs: Sequence[Record]) -> int:
+        statements = [
+            ("retry", {"key": job.key, "failed_at": job.failed_at, "message": job.message})
+            for job in sorted(jobs)
+        ]
+        results = self._write(statements, durable=True, wake={job.queue for job in jobs})
+        return sum(result.changed for result in results)
 
     def flush(self, *, id: str | None = None, keep: int | None = None) -> int:
         if id is not None:
@@ -109,23 +122,15 @@ class SQLStorage(Storage, Listable, Watchable, ValueStore, Noticeboard):
     def count(self, queue: str | None = None) -> int:
         return int(self._read("count" if queue is None else "count_queue", queue=queue)[0][0])
 
-    def pending(self, queue: str | None = None) -> Iterator[Record]:
+    def pending(
+        self, queue: str | None = None, states: Sequence[State] = WAITING
+    ) -> Iterator[Record]:
         streams = [
             self._waiting(state, name)
-            for state in WAITING
+            for state in states
             for name in (self._queues(state) if queue is None else [queue])
         ]
-        page: list[Any] = []
-        for row in heapq.merge(*streams, key=lambda row: (-row[2], row[0])):
-            if not page or page[-1] != row:  # A job that just fell due is in two streams.
-                if len(page) == PAGE_ROWS:
-                    yield from self._still_waiting(page)
-                    page = []
-                page.append(row)
-        yield from self._still_waiting(page)
-
-    def _still_waiting(self, page: Sequence[Any]) -> Iterator[Record]:
-        return (job for job in self._load(page) if job.state in WAITING and not job.cancelled)
+        return list_pending(streams, states, self._fetch)
 
     def queues(self) -> list[str]:
         return sorted({name for state in (*WAITING, "running") for name in self._queues(state)})
@@ -150,7 +155,9 @@ class SQLStorage(Storage, Listable, Watchable, ValueStore, Noticeboard):
         self._write([("cancel", {"id": id}) for id in sorted(ids)], durable=True)
 
     def purge(self, queue: str) -> int:
-        return self._delete_in_steps("purge_some", queue=queue, until=self._read("clock")[0][0])
+        [(tied, _)] = self._write([("purge_tied", {"queue": queue})], wake=[queue])
+        until = self._read("clock")[0][0]
+        return tied + self._delete_in_steps("purge_some", queue=queue, until=until)
 
     def next_due(self, queues: Sequence[str]) -> float | None:
         waits = [self._read("next_due", queue=queue)[0][0] for queue in queues]
@@ -185,5 +192,118 @@ class SQLStorage(Storage, Listable, Watchable, ValueStore, Noticeboard):
         rows = self._read("read_notices", board=board, key=int(cursor), limit=PAGE_ROWS)
         return str(rows[-1][0]) if rows else cursor, [notice for _, notice in rows]
 
+    def look(self, names: Sequence[str], claims: Sequence[Claim] = ()) -> View:
+        [[(now,)], values, rows] = self._query(
+            [
+                ("clock", {}),
+                ("get_values", {"names": list(names)}),
+                ("held", {"keys": [claim.key for claim in claims]}),
+            ]
+        )
+        held = {Claim(key, token): Held(ties, bool(flag)) for key, token, ties, flag in rows}
+        return View(
+            now, dict.fromkeys(names) | dict(values), {c: held[c] for c in claims if c in held}
+        )
+
+    def commit(self, change: Change) -> bool:
+        statements: list[Statement] = [
+            ("expect", {"values": change.expected, "claims": change.claims})
+        ]
+        statements += [
+            (
+                "delete_value" if value is None else "set_value",
+                {"name": n, "value": value, "ttl": ttl},
+            )
+            for n, (value, ttl) in change.values.items()
+        ]
+        statements += [("set_ties", {**c._asdict(), "ties": t}) for c, t in change.ties.items()]
+        statements += [*transitions(change.outcomes), *_pushes(change.jobs)]
+        statements += [("cancel", {"id": id}) for id in change.cancel]
+        statements += [("wake", wake._asdict()) for wake in change.wakes]
+        statements += [("expire", {})] * any(ttl for _, ttl in change.values.values())
+        try:
+            self._write(statements, durable=self._syncs(change), wake=_queues_of(change.jobs))
+        except Conflict:
+            return False
+        return True
+
+    def _syncs(self, change: Change) -> bool:
+        return True
+
+    def peek(self, line: str, queue: str, limit: int) -> list[float]:
+        return [since for (since,) in self._read("peek", line=line, queue=queue, limit=limit)]
+
+    def claim_line(self, line: str, queue: str, limit: int, lease: float) -> list[Record]:
+        values = {
+            "line": line,
+            "queue": queue,
+            "limit": limit,
+            "lease": lease,
+            "token": new_token(),
+        }
+        [(_, rows)] = self._write([("claim_line", values)])
+        return sorted(map(to_record, rows), key=lambda job: (-job.priority, job.key))
+
+    def set_paused(self, queue: str, paused: bool) -> None:
+        statement = "pause" if paused else "resume", {"queue": queue}
+        self._write([statement], durable=True, wake=[queue, PAUSE_NEWS])
+
+    def paused(self) -> set[str]:
+        return {queue for (queue,) in self._read("paused")}
+
+    def tallies(self) -> list[Tally]:
+        states: tuple[State, ...] = (*WAITING, "running")
+        return [
+            Tally(queue, state, *row)
+            for state in states
+            for queue in self._queues(state)
+            for row in self._read("tally", state=state, queue=queue)
+        ]
+
+    def failure_groups(self) -> list[FailureGroup]:
+        return list(map(FailureGroup._make, self._read("failure_groups")))
+
+    def rewrite(self, pairs: Sequence[tuple[Record, Record]]) -> int:
+        statements = [
+            ("rewrite", {**new._asdict(), "old_message": old.message, "old_errors": old.errors})
+            for old, new in sorted(pairs)
+        ]
+        return sum(result.changed for result in self._write(statements, durable=True))
+
+    def scan_values(self, prefix: str) -> Iterator[tuple[str, bytes, float | None]]:
+        after = prefix
+        while page := self._read("values_page", after=after, limit=100):
+            yield from takewhile(lambda row: row[0].startswith(prefix), page)
+            if not (after := page[-1][0]).startswith(prefix):
+                return
+
+
+class Conflict(Exception):
+    """What the statement "expect" raises."""
+
 
 to_record = Record._make
+
+
+def transitions(outcomes: Sequence[Outcome]) -> list[Statement]:
+    completed = [outcome.claim for outcome in outcomes if outcome.action == "complete"]
+    statements: list[Statement] = [("complete", {"claims": completed})] if completed else []
+    for outcome in outcomes:
+        if outcome.action != "complete":
+            new = outcome.replacement
+            changed = {
+                name: new and getattr(new, name) for name in ("queue", "priority", "message")
+            }
+            values = {**outcome._asdict(), **outcome.claim._asdict(), **changed}
+            statements.append((outcome.action, values))
+    return statements
+
+
+def _pushes(jobs: Sequence[NewJob]) -> list[Statement]:
+    lines = dict.fromkeys((job.line, job.queue) for job in jobs if job.state == "blocked")
+    wakes = [("wake", Wake(line or "", queue)._asdict()) for line, queue in lines]
+    return [("push", {"jobs": jobs}), *wakes] if jobs else []
+
+
+def _queues_of(jobs: Sequence[NewJob]) -> set[str]:
+    return {job.queue for job in jobs if job.state != "failed"}

@@ -9,7 +9,7 @@ from celery_jobs.storage.sqlite.storage import SQLiteStorage
 __all__ = ["SQLiteStorage", "from_url"]
 
 
-def from_url(url: str, timeout: float) -> SQLiteStorage:
+def from_url(url: str, timeout: float, options: object) -> SQLiteStorage:
     path = url.removeprefix("sqlite:///")
     if path == url or path in ("", ":memory:") or "?" in path:
         raise ConfigurationError(

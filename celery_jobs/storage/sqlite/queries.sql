@@ -1,43 +1,47 @@
 -- name: push
 INSERT INTO celery_jobs (
-    id, name, queue, priority, message, state, attempts, errors, prunable,
-    created_at, available_at, failed_at
+    id, name, queue, priority, message, state, attempts, errors, prunable, error, line, ties,
+    created_at, available_at, deadline, failed_at
 ) VALUES (
-    ?1, ?2, ?3, ?4, ?5, ?6, ?8, ?9, ?10,
-    ?11, ?11 + ?7, CASE ?6 WHEN 'failed' THEN ?11 END
+    ?1, ?2, ?3, ?4, ?5, ?6, ?8, ?9, ?10, ?11, ?12, ?13,
+    ?14, ?14 + ?7, CASE ?6 WHEN 'scheduled' THEN ?14 + ?7 END, CASE ?6 WHEN 'failed' THEN ?14 END
 )
 
 -- name: has_work
-SELECT EXISTS (SELECT 1 FROM celery_jobs
-               WHERE state = 'ready' AND queue = :queue AND priority >= :min_priority)
-    OR EXISTS (SELECT 1 FROM celery_jobs
-               WHERE state = 'scheduled' AND queue = :queue AND available_at <= :now)
-    OR :reap AND EXISTS (SELECT 1 FROM celery_jobs WHERE state = 'running' AND lease_until < :now)
+SELECT :reap AND EXISTS (SELECT 1 FROM celery_jobs WHERE state = 'running' AND deadline < :now)
+    OR NOT EXISTS (SELECT 1 FROM celery_jobs_paused WHERE queue = :queue) AND (
+        EXISTS (SELECT 1 FROM celery_jobs
+                WHERE state = 'ready' AND queue = :queue AND priority >= :min_priority)
+        OR EXISTS (SELECT 1 FROM celery_jobs INDEXED BY celery_jobs_due
+                   WHERE token IS NULL AND queue = :queue AND deadline <= :now)
+    )
 
 -- name: reap
-UPDATE celery_jobs SET state = 'ready', lost = lost + 1, token = NULL, lease_until = NULL
-WHERE state = 'running' AND lease_until < ?
+UPDATE celery_jobs SET state = 'ready', lost = lost + 1, token = NULL, deadline = NULL
+WHERE state = 'running' AND deadline < ?
 
 -- name: due
-SELECT key FROM celery_jobs WHERE state = 'scheduled' AND queue = ? AND available_at <= ?
-ORDER BY available_at LIMIT ?
+SELECT key FROM celery_jobs INDEXED BY celery_jobs_due
+WHERE token IS NULL AND queue = ? AND deadline <= ? ORDER BY deadline LIMIT ?
 
 -- name: promote
-UPDATE celery_jobs SET state = 'ready' WHERE key = ?
+UPDATE celery_jobs SET state = 'ready', deadline = NULL WHERE key = ?
 
 -- name: candidates
-SELECT priority, key FROM celery_jobs WHERE state = 'ready' AND queue = ? AND priority >= ?
-ORDER BY priority DESC, key LIMIT ?
+SELECT priority, key FROM celery_jobs
+WHERE state = 'ready' AND queue = ?1 AND priority >= ?2
+ORDER BY priority DESC, key
+LIMIT CASE WHEN EXISTS (SELECT 1 FROM celery_jobs_paused WHERE queue = ?1) THEN 0 ELSE ?3 END
 
 -- name: take
-UPDATE celery_jobs SET state = 'running', token = ?, lease_until = ?
+UPDATE celery_jobs SET state = 'running', token = ?, deadline = ?
 WHERE key IN (SELECT value FROM json_each(?))
 
 -- name: complete
 DELETE FROM celery_jobs WHERE key = ? AND token = ?
 
--- name: queue_of
-SELECT queue FROM celery_jobs WHERE key = ?
+-- name: held
+SELECT key, token, ties, cancelled FROM celery_jobs WHERE key IN (SELECT value FROM json_each(:keys))
 
 -- name: by_keys
 SELECT {record} FROM celery_jobs WHERE key IN (SELECT value FROM json_each(:keys))

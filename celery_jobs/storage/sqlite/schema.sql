@@ -21,20 +21,30 @@ CREATE TABLE celery_jobs (
     cancelled INTEGER NOT NULL DEFAULT 0,
     prunable INTEGER NOT NULL,
     token TEXT,
-    lease_until REAL,
+    deadline REAL,
     created_at REAL NOT NULL,
     available_at REAL NOT NULL,
     failed_at REAL,
+    error TEXT NOT NULL,
+    line TEXT,
+    ties TEXT NOT NULL,
     errors TEXT NOT NULL,
     -- Last, so that reading the other columns never walks a large message.
     message BLOB NOT NULL
 );
 CREATE INDEX celery_jobs_order ON celery_jobs (state, queue, priority DESC);
 CREATE INDEX celery_jobs_id ON celery_jobs (id);
-CREATE INDEX celery_jobs_due ON celery_jobs (state, queue, available_at) WHERE state = 'scheduled';
+CREATE INDEX celery_jobs_due ON celery_jobs (queue, deadline)
+    WHERE token IS NULL AND deadline IS NOT NULL;
+CREATE INDEX celery_jobs_line ON celery_jobs (line, queue, priority DESC)
+    WHERE line IS NOT NULL AND state IN ('ready', 'blocked');
+CREATE INDEX celery_jobs_groups ON celery_jobs (queue, name, error, failed_at, state)
+    WHERE state = 'failed';
 CREATE INDEX celery_jobs_failed ON celery_jobs (failed_at) WHERE state = 'failed';
 CREATE INDEX celery_jobs_prunable ON celery_jobs (failed_at) WHERE state = 'failed' AND prunable;
 CREATE INDEX celery_jobs_cancelled ON celery_jobs (queue) WHERE cancelled;
+
+CREATE TABLE celery_jobs_paused (queue TEXT PRIMARY KEY) WITHOUT ROWID;
 
 CREATE TABLE celery_jobs_values (
     name TEXT PRIMARY KEY,

@@ -2,31 +2,50 @@
 
 import json
 import os
+import sqlite3
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from sqlite3 import Connection
 from typing import Any
 
-from celery_jobs.storage.base import Watcher, interleave
-from celery_jobs.storage.records import Demand, NewJob, Outcome, Record
+from celery_jobs.errors import ConfigurationError
+from celery_jobs.storage.base import Watcher, interleave, new_token
+from celery_jobs.storage.paging import STEP_ROWS
+from celery_jobs.storage.records import Change, Demand, Outcome, Record
 from celery_jobs.storage.sql import queries
-from celery_jobs.storage.sql.storage import STEP_ROWS, SQLStorage, Statement, Written, to_record
+from celery_jobs.storage.sql.storage import (
+    WAKING,
+    Conflict,
+    SQLStorage,
+    Statement,
+    Written,
+    to_record,
+    transitions,
+)
 from celery_jobs.storage.sqlite.database import Database
 from celery_jobs.storage.sqlite.wakeups import Wakeups
 
+#: The first with RETURNING.
+MIN_VERSION = (3, 35)
+#: SQLite plans without statistics here, and would take any index that starts with `state`.
+_INDEXES = {
+    "jobs_by_id": "id",
+    "due_jobs": "due",
+    "lined_jobs": "line",
+    "failed_jobs": "failed",
+    "grouped_jobs": "groups",
+    "prunable_jobs": "prunable",
+    "cancelled_jobs": "cancelled",
+}
 SQL = queries.load(__package__, "queries.sql") | queries.load(
     queries.__package__,
     "shared.sql",
     jobs="celery_jobs",
-    values="celery_jobs_values",
-    members="celery_jobs_members",
-    notices="celery_jobs_notices",
-    # SQLite plans without statistics here, and would take any index that starts with `state`.
-    jobs_by_id="celery_jobs INDEXED BY celery_jobs_id",
-    failed_jobs="celery_jobs INDEXED BY celery_jobs_failed",
-    prunable_jobs="celery_jobs INDEXED BY celery_jobs_prunable",
-    cancelled_jobs="celery_jobs INDEXED BY celery_jobs_cancelled",
+    least="min",
+    skip_locked="",
+    **{name: f"celery_jobs_{name}" for name in ("values", "members", "notices", "paused")},
+    **{name: f"celery_jobs INDEXED BY celery_jobs_{index}" for name, index in _INDEXES.items()},
 )
 
 
@@ -41,33 +60,18 @@ class SQLiteStorage(SQLStorage):
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.path, self._database.timeout)
 
-    def push(self, jobs: Sequence[NewJob]) -> None:
-        def insert(db: Connection) -> None:
-            now = time.time()
-            db.executemany(SQL["push"], [(*job, now) for job in jobs])
-
-        self._database.write(insert, durable=True)
-        self._wake([job.queue for job in jobs if job.state != "failed"])
-
     def finish_and_claim(self, outcomes: Sequence[Outcome], demand: Demand) -> list[Record]:
         # An idle worker looks first, and so never takes the write lock.
-        if not outcomes and not any(
-            self._read("has_work", queue=queue, reap=demand.reap, min_priority=demand.min_priority)[
-                0
-            ][0]
-            for queue in demand.queues
-        ):
-            return []
-        woken: list[str] = []
+        if not outcomes:
+            asks = [("has_work", {**demand._asdict(), "queue": queue}) for queue in demand.queues]
+            if not any(rows[0][0] for rows in self._query(asks)):
+                return []
+        woken: set[str] = set()
 
         def turn(db: Connection) -> list[Record]:
             now = time.time()
-            db.executemany(SQL["complete"], [o.claim for o in outcomes if o.action == "complete"])
-            for outcome in outcomes:
-                if outcome.action != "complete":
-                    query, values = self._transition(outcome)
-                    if db.execute(SQL[query], {**values, "now": now}).rowcount and query != "fail":
-                        woken.extend(db.execute(SQL["queue_of"], outcome.claim[:1]).fetchall()[0])
+            for statement in transitions(outcomes):
+                _run(db, statement, now, woken)
             if demand.reap:
                 db.execute(SQL["reap"], (now,))
             return _take(db, demand, now) if demand.limit else []
@@ -81,32 +85,70 @@ class SQLiteStorage(SQLStorage):
         return self._wakeups.watch() if self._wakeups else None
 
     def check(self) -> None:
+        if sqlite3.sqlite_version_info < MIN_VERSION:
+            raise ConfigurationError(
+                f"Python's SQLite is {sqlite3.sqlite_version}; use a Python with 3.35 or later"
+            )
         self._read("clock")
 
     def close(self) -> None:
         self._database.close()
 
-    def _read(self, query: str, **values: Any) -> list[Any]:
-        bound = {name: json.dumps(v) if type(v) is list else v for name, v in values.items()}
-        return self._database.read(
-            lambda db: db.execute(SQL[query], {**bound, "now": time.time()}).fetchall()
-        )
+    def _syncs(self, change: Change) -> bool:
+        # A power cut that undoes a worker's change also ends that worker.
+        return not change.claims
+
+    def _query(self, statements: Sequence[Statement]) -> list[list[Any]]:
+        def run(db: Connection) -> list[list[Any]]:
+            now = time.time()
+            return [_rows(db, name, values, now) for name, values in statements]
+
+        return self._database.read(run)
 
     def _write(
-        self, statements: Sequence[Statement], *, durable: bool = False, wake: Sequence[str] = ()
+        self, statements: Sequence[Statement], *, durable: bool = False, wake: Iterable[str] = ()
     ) -> list[Written]:
+        woken = set(wake)
+
         def run(db: Connection) -> list[Written]:
             now = time.time()
-            cursors = (db.execute(SQL[name], {**values, "now": now}) for name, values in statements)
-            return [Written(cursor.rowcount, cursor.fetchall()) for cursor in cursors]
+            return [_run(db, statement, now, woken) for statement in statements]
 
         results = self._database.write(run, durable=durable)
-        self._wake(wake)
+        self._wake(woken)
         return results
 
-    def _wake(self, topics: Sequence[str]) -> None:
+    def _wake(self, topics: set[str]) -> None:
         if topics and self._wakeups:
-            self._wakeups.send(set(topics))
+            self._wakeups.send(topics)
+
+
+def _rows(db: Connection, name: str, values: dict[str, Any], now: float) -> list[Any]:
+    lists: dict[str, Any] = {
+        key: json.dumps(values[key]) for key in ("keys", "names") if key in values
+    }
+    return db.execute(SQL[name], {**values, **lists, "now": now}).fetchall()
+
+
+def _run(db: Connection, statement: Statement, now: float, woken: set[str]) -> Written:
+    name, values = statement
+    if name == "push":
+        cursor = db.executemany(SQL[name], [(*job, now) for job in values["jobs"]])
+    elif name == "complete":
+        cursor = db.executemany(SQL[name], values["claims"])
+    elif name == "expect":
+        expected, claims = values["values"], values["claims"]
+        found = dict(_rows(db, "get_values", {"names": list(expected)}, now))
+        held = {row[:2] for row in _rows(db, "held", {"keys": [c.key for c in claims]}, now)}
+        if not held.issuperset(claims) or any(found.get(n) != v for n, v in expected.items()):
+            raise Conflict
+        return Written(0, [])
+    else:
+        cursor = db.execute(SQL[name], {**values, "now": now})
+    rows = cursor.fetchall()
+    if name in WAKING:
+        woken.update(queue for (queue,) in rows)
+    return Written(cursor.rowcount, rows)
 
 
 def _take(db: Connection, demand: Demand, now: float) -> list[Record]:
@@ -120,6 +162,6 @@ def _take(db: Connection, demand: Demand, now: float) -> list[Record]:
     if not keys:
         return []
     listed = json.dumps(keys)
-    db.execute(SQL["take"], (os.urandom(8).hex(), now + lease, listed))
+    db.execute(SQL["take"], (new_token(), now + lease, listed))
     rows = {row[0]: row for row in db.execute(SQL["by_keys"], {"keys": listed})}
     return [to_record(rows[key]) for key in keys]

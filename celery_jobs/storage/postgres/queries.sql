@@ -1,0 +1,56 @@
+-- name: begin
+-- A queue's size swings too fast for statistics, and a plan made for an empty table would be slow.
+SELECT set_config('enable_seqscan', 'off', TRUE), set_config('enable_bitmapscan', 'off', TRUE),
+       set_config('jit', 'off', TRUE)
+
+-- name: unsynced
+SET LOCAL synchronous_commit = off
+
+-- name: push
+SELECT {schema}.push(:jobs, :messages, :news)
+
+-- name: turn
+-- A crash of the server can undo this, which makes a job run again and loses none.
+SELECT {record} FROM set_config('synchronous_commit', 'off', TRUE),
+{schema}.turn(:keys, :tokens, :queues, :limit, :lease, :reap, :min_priority, :token)
+
+-- name: complete
+SELECT 1 FROM {schema}.turn(:keys, :tokens, NULL, 0, 0, FALSE, 0, NULL)
+
+-- name: expect
+SELECT {schema}.expect(:names, :seen, :keys, :tokens)
+
+-- name: notify
+SELECT pg_notify('{schema}', topic) FROM unnest(CAST(:news AS text[])) AS topic
+
+-- name: listen
+LISTEN {schema}
+
+-- name: held
+SELECT key, token, ties, cancelled FROM {schema}.jobs WHERE key = ANY (:keys)
+
+-- name: by_keys
+SELECT {record} FROM {schema}.jobs WHERE key = ANY (:keys)
+
+-- name: get_values
+SELECT name, value FROM {schema}.vals
+WHERE name = ANY (:names) AND (expires_at IS NULL OR expires_at > :now)
+
+-- name: expire
+DELETE FROM {schema}.vals WHERE name = ANY (ARRAY(
+    SELECT name FROM {schema}.vals WHERE expires_at <= :now
+    ORDER BY expires_at LIMIT 10 FOR UPDATE SKIP LOCKED
+))
+
+-- name: tidy_board
+-- The lock makes notices commit in the order of their keys, so that no cursor can pass one over.
+WITH turn AS (SELECT pg_advisory_xact_lock(hashtextextended('{schema} notices', 0))),
+old AS (
+    DELETE FROM {schema}.notices WHERE expires_at <= :now AND key = ANY (ARRAY(
+        SELECT key FROM {schema}.notices ORDER BY key LIMIT 10 FOR UPDATE SKIP LOCKED
+    ))
+)
+SELECT 1 FROM turn
+
+-- name: durability
+SELECT name FROM pg_settings WHERE name IN ('fsync', 'synchronous_commit') AND setting = 'off'

@@ -1,0 +1,259 @@
+"""The PostgreSQL storage.
+
+Each transaction goes to the server as one message. So it takes one round trip, a client that
+freezes holds no lock, and a transaction pooler has nothing to keep between messages.
+"""
+
+import copy
+import json
+import re
+import time
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import nullcontext
+from typing import Any, TypeVar
+
+import psycopg
+from psycopg import errors
+from psycopg.rows import tuple_row
+
+from celery_jobs.errors import ConfigurationError, QueueUnavailable
+from celery_jobs.storage.base import Transactional, Watcher, interleave, new_token
+from celery_jobs.storage.postgres.pool import Connection, Pool
+from celery_jobs.storage.records import Claim, Demand, NewJob, Outcome, Record
+from celery_jobs.storage.sql import queries
+from celery_jobs.storage.sql.storage import (
+    WAKING,
+    Conflict,
+    SQLStorage,
+    Statement,
+    Written,
+    to_record,
+    transitions,
+)
+
+T = TypeVar("T")
+CONFLICT = "JB001"
+_NOW = "date_part('epoch', statement_timestamp())"
+_VIEWS = "jobs jobs_by_id due_jobs lined_jobs failed_jobs grouped_jobs prunable_jobs cancelled_jobs"
+
+
+def _statements(schema: str) -> dict[str, str]:
+    loaded = queries.load(__package__, "queries.sql", schema=schema) | queries.load(
+        queries.__package__,
+        "shared.sql",
+        values=f"{schema}.vals",
+        least="least",
+        skip_locked="FOR UPDATE SKIP LOCKED",
+        **{name: f"{schema}.{name}" for name in ("members", "notices", "paused")},
+        **dict.fromkeys(_VIEWS.split(), f"{schema}.jobs"),
+    )
+    for name in WAKING:
+        loaded[name] = loaded[name].replace(
+            "RETURNING queue", f"RETURNING pg_notify('{schema}', queue)"
+        )
+    return {
+        name: re.sub(r":(\w+)", r"%(\1)s", sql.replace(":now", _NOW))
+        for name, sql in loaded.items()
+    }
+
+
+class PostgresStorage(SQLStorage, Transactional):
+    def __init__(self, conninfo: str, schema: str = "celery_jobs", timeout: float = 5.0) -> None:
+        self.schema = schema
+        self._sql = _statements(schema)
+        self._schema_sql = queries.load(__package__, "schema.sql", schema=schema)
+        self._pool = Pool(conninfo, timeout, self._set_up)
+        self._identity: str | None = None
+        self._borrowed: psycopg.Connection[Any] | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._pool.conninfo, self.schema, self._pool.timeout)
+
+    def _set_up(self, connection: Connection) -> None:
+        if self._identity:
+            return
+        try:
+            if self._migrations(connection):
+                with connection.transaction():
+                    # Or the lock's winner would stay invisible, under another default level.
+                    connection.execute("SET TRANSACTION ISOLATION LEVEL READ COMMITTED")
+                    connection.execute(self._schema_sql["lock"])
+                    for script in self._migrations(connection):
+                        connection.execute(script)
+            self._identity = connection.execute(self._schema_sql["version"]).fetchall()[0][1]
+        except errors.InsufficientPrivilege as error:
+            raise ConfigurationError(
+                f"PostgreSQL: {error}; have an administrator run: CREATE SCHEMA {self.schema} "
+                f"AUTHORIZATION {connection.info.user}"
+            ) from None
+
+    def _migrations(self, connection: Connection) -> list[str]:
+        sql = self._schema_sql
+        has_schema, has_tables = connection.execute(sql["has_schema"]).fetchall()[0]
+        version = connection.execute(sql["version"]).fetchall()[0][0] if has_tables else 0
+        scripts = queries.migrations(sql, version, f"The PostgreSQL schema {self.schema}")
+        return scripts if has_schema else [sql["create_schema"], *scripts]
+
+    def within(self, connection: Any) -> "PostgresStorage":
+        if not isinstance(connection, psycopg.Connection):
+            raise ConfigurationError(
+                f"connection= needs a blocking psycopg 3 connection, not {type(connection)}; "
+                "use after_commit instead"
+            )
+        self.check()
+        if getattr(connection, "_celery_jobs_identity", None) != self._identity:
+            cursor = psycopg.Cursor(connection, row_factory=tuple_row)
+            there = cursor.execute(self._schema_sql["has_schema"]).fetchall()[0][1]
+            if (
+                not there
+                or cursor.execute(self._schema_sql["version"]).fetchall()[0][1] != self._identity
+            ):
+                raise ConfigurationError(
+                    "connection= leads to another database than the job storage, where no worker "
+                    "would find the job; use after_commit instead"
+                )
+            vars(connection)["_celery_jobs_identity"] = self._identity
+        view = copy.copy(self)
+        vars(view).update(vars(self), _borrowed=connection)
+        return view
+
+    def _use(self, work: Callable[[psycopg.Connection[Any]], T]) -> T:
+        return work(self._borrowed) if self._borrowed else self._pool.use(work)
+
+    def _call(self, name: str, values: dict[str, Any]) -> list[Any]:
+        """One of the busy statements, with its values sent apart from it."""
+
+        def call(connection: psycopg.Connection[Any]) -> list[Any]:
+            cursor = psycopg.Cursor(connection, row_factory=tuple_row)
+            return cursor.execute(self._sql[name], values, prepare=False, binary=True).fetchall()
+
+        return self._use(call)
+
+    def push(self, jobs: Sequence[NewJob]) -> None:
+        if any(job.line for job in jobs):
+            super().push(jobs)
+        elif jobs:
+            self._call("push", _push_values(jobs))
+
+    def finish_and_claim(self, outcomes: Sequence[Outcome], demand: Demand) -> list[Record]:
+        if others := [outcome for outcome in outcomes if outcome.action != "complete"]:
+            self._write(transitions(sorted(others)))
+        completed = [outcome.claim for outcome in outcomes if outcome.action == "complete"]
+        if not (completed or demand.limit):
+            return []
+        values = {**demand._asdict(), "queues": list(demand.queues), "token": new_token()}
+        jobs = map(to_record, self._call("turn", values | _claim_values(completed)))
+        by_queue: dict[str, list[tuple[int, Record]]] = {queue: [] for queue in demand.queues}
+        for job in sorted(jobs, key=lambda job: (-job.priority, job.key)):
+            by_queue[job.queue].append((job.priority, job))
+        return interleave(by_queue.values(), demand.limit)
+
+    def _query(self, statements: Sequence[Statement]) -> list[list[Any]]:
+        return [rows for _, rows in self._write(statements, durable=True)]
+
+    def _write(
+        self, statements: Sequence[Statement], *, durable: bool = False, wake: Iterable[str] = ()
+    ) -> list[Written]:
+        # In a caller's transaction, settings would outlast these statements.
+        before = [] if self._borrowed else ["begin"] + ["unsynced"] * (not durable)
+        script = [*((name, {}) for name in before), *statements]
+        if news := list(wake):
+            script.append(("notify", {"news": news}))
+
+        def run(connection: psycopg.Connection[Any]) -> list[Written]:
+            cursor = psycopg.ClientCursor(connection, row_factory=tuple_row)
+            text = ";\n".join(cursor.mogrify(self._sql[n], _values(n, v)) for n, v in script)
+            guarded = self._borrowed and statements[0][0] == "expect"
+            with connection.transaction() if guarded else nullcontext():  # A savepoint.
+                cursor.execute(text)
+                results = []
+                for _ in script:
+                    rows = cursor.fetchall() if cursor.pgresult and cursor.pgresult.nfields else []
+                    results.append(Written(cursor.rowcount, rows))
+                    cursor.nextset()
+            return results[len(before) :][: len(statements)]
+
+        def run_until_no_deadlock(connection: psycopg.Connection[Any]) -> list[Written]:
+            while True:
+                try:
+                    return run(connection)
+                except psycopg.Error as error:
+                    if error.sqlstate == CONFLICT:
+                        raise Conflict from None
+                    if self._borrowed or not isinstance(
+                        error,
+                        errors.TransactionRollback
+                        | errors.DeadlockDetected
+                        | errors.SerializationFailure,
+                    ):
+                        raise
+
+        return self._use(run_until_no_deadlock) if statements else []
+
+    def watch(self) -> Watcher | None:
+        connection = self._pool.connect(time.monotonic() + self._pool.timeout)
+        try:
+            connection.execute(self._sql["listen"])
+        except psycopg.Error as error:
+            connection.close()
+            if isinstance(error, psycopg.OperationalError):
+                raise QueueUnavailable(f"PostgreSQL is unavailable: {error}") from error
+            return None  # Some poolers refuse LISTEN. Others accept it and deliver nothing.
+        return _Listener(connection)
+
+    def warnings(self) -> list[str]:
+        return [
+            f"{name} is off, so a crash of PostgreSQL can lose dispatched jobs; turn it on"
+            for (name,) in self._read("durability")
+        ]
+
+    def check(self) -> None:
+        if not self._identity:
+            self._pool.use(lambda connection: None)
+
+    def close(self) -> None:
+        self._pool.close()
+
+
+def _push_values(jobs: Sequence[NewJob]) -> dict[str, Any]:
+    return {
+        "jobs": json.dumps([(*job[:4], *job[5:]) for job in jobs]),
+        "messages": [job.message for job in jobs],
+        "news": list({job.queue for job in jobs if job.state != "failed"}),
+    }
+
+
+def _claim_values(claims: Sequence[Claim]) -> dict[str, Any]:
+    # As text, because psycopg would pick the narrowest integer type that fits.
+    keys = ",".join([str(claim.key) for claim in claims])
+    return {"keys": f"{{{keys}}}", "tokens": [claim.token for claim in claims]}
+
+
+def _values(name: str, values: dict[str, Any]) -> dict[str, Any]:
+    if name == "push":
+        return _push_values(values["jobs"])
+    if name == "complete":
+        return _claim_values(values["claims"])
+    if name == "expect":
+        seen = {"names": list(values["values"]), "seen": list(values["values"].values())}
+        return seen | _claim_values(values["claims"])
+    return values
+
+
+class _Listener(Watcher):
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+
+    def fileno(self) -> int:
+        return self._connection.fileno()
+
+    def drain(self) -> set[str]:
+        server = self._connection.pgconn
+        try:
+            server.consume_input()
+        except psycopg.OperationalError as error:
+            raise QueueUnavailable(f"PostgreSQL has hung up: {error}") from error
+        return {notice.extra.decode() for notice in iter(server.notifies, None)}
+
+    def close(self) -> None:
+        self._connection.close()

@@ -1,0 +1,282 @@
+-- name: push
+push(request)
+return reply(1)
+
+-- name: turn
+allow_when_full()
+finish(request.ended)
+if request.limit == 0 then return reply({{}, {}, {}}) end
+if request.reap then
+  local lost = call('ZRANGEBYSCORE', P .. 'running', '-inf', '(' .. at(0), 'LIMIT', 0, 2000)
+  end_claims(lost)
+  for _, key in ipairs(lost) do
+    local job = load(key)
+    job.lost = (job.lost or 0) + 1
+    enter(job, 'ready')
+  end
+end
+local candidates, bound = {}, '(' .. (501 - request.min_priority)
+for position, queue in ipairs(request.queues) do
+  if call('SISMEMBER', P .. 'paused', queue) == 0 then
+    local step = math.max(request.limit, 2000)
+    for _, member in ipairs(call('ZRANGEBYSCORE', P .. 'due:' .. queue, '-inf', at(0), 'LIMIT', 0, step)) do
+      local job = load(key_of(member))
+      leave(job)
+      enter(job, 'ready')
+    end
+    local first = call('ZRANGEBYLEX', P .. 'ready:' .. queue, '-', bound, 'LIMIT', 0, request.limit)
+    for rank, member in ipairs(first) do
+      local order = (string.sub(member, 1, 3) * 1e6 + rank) * 1e6 + position
+      candidates[#candidates + 1] = {order, member, queue}
+    end
+  end
+end
+if #request.queues > 1 then table.sort(candidates, function(a, b) return a[1] < b[1] end) end
+local keys, taken = {}, {}
+for i = 1, math.min(request.limit, #candidates) do
+  local _, member, queue = unpack(candidates[i])
+  keys[i], taken[queue] = key_of(member), (taken[queue] or 0) + 1
+end
+for queue, count in pairs(taken) do call('ZREMRANGEBYRANK', P .. 'ready:' .. queue, 0, count - 1) end
+local fields = each_slice(keys, 'HMGET', P .. 'jobs')
+for _, text in ipairs(fields) do
+  -- Decoding is most of a claim's cost, and only these two kinds of job are in other lists.
+  if string.find(text, '"line":', 1, true) or string.find(text, '"cancelled":', 1, true) then
+    leave(cjson.decode(text))
+  end
+end
+start_claims(keys, request.token, request.lease)
+return reply(records(keys, fields))
+
+-- name: claim_line
+allow_when_full()
+local keys = call('ZRANGE', line_key(request.line, request.queue), 0, request.limit - 1)
+for i, member in ipairs(keys) do
+  keys[i] = key_of(member)
+  leave(load(keys[i]))
+end
+start_claims(keys, request.token, request.lease)
+return records(keys)
+
+-- name: renew
+allow_when_full()
+local lost = {}
+for i, key in ipairs(request.keys) do
+  if holds(key, request.tokens[i]) then
+    call('ZADD', P .. 'running', at(request.lease), key)
+    if request.started then
+      local job = load(key)
+      job.started = true
+      save(job)
+    end
+  else
+    lost[#lost + 1] = i - 1
+  end
+end
+return lost
+
+-- name: retry
+local retried = 0
+for _, wanted in ipairs(request) do
+  local job = load(wanted.key)
+  if job and job.failed_at == wanted.failed_at then
+    leave(job)
+    job.attempts, job.lost, job.cancelled, job.prunable, job.error = nil, nil, nil, nil, nil
+    job.available_at = at(0)
+    call('HSET', P .. 'messages', job.key, ARGV[wanted.message])
+    enter(job, 'ready')
+    retried = retried + 1
+  end
+end
+return reply(retried)
+
+-- name: flush
+local members
+if request.id then
+  members = keys_with_id(request.id)
+elseif request.keep then
+  members = call('ZREVRANGE', P .. 'prunable', request.keep, request.keep + request.limit - 1)
+else
+  members = call('ZRANGEBYLEX', P .. 'failed', '-', '(' .. request.before, 'LIMIT', 0, request.limit)
+end
+local doomed = {}
+for _, member in ipairs(members) do
+  local job = load(key_of(member))
+  if job.state == 'failed' then
+    leave(job)
+    doomed[#doomed + 1] = job
+  end
+end
+delete(doomed)
+return #doomed
+
+-- name: count
+local total = 0
+for _, queue in ipairs(request.queue and {request.queue} or call('SMEMBERS', P .. 'queues')) do
+  for _, state in ipairs({'ready', 'scheduled', 'blocked'}) do
+    total = total + call('ZCARD', P .. state .. ':' .. queue)
+  end
+  total = total - call('SCARD', P .. 'cancelled:' .. queue)
+end
+return total
+
+-- name: page
+-- Members of a sorted list from a cursor on, each followed by the size of its message.
+local command = request.reverse and 'ZREVRANGEBYLEX' or 'ZRANGEBYLEX'
+local last, rows = request.reverse and '-' or '+', {}
+for i, member in ipairs(call(command, P .. request.list, request.cursor, last, 'LIMIT', 0, request.limit)) do
+  rows[i] = {member, call('HSTRLEN', P .. 'messages', key_of(member))}
+end
+return rows
+
+-- name: fetch
+local keys = request.id and keys_with_id(request.id) or request.keys
+local found = records(keys)
+found[4] = each_slice(keys, 'HMGET', P .. 'tokens')
+return found
+
+-- name: running
+local keys = call('HKEYS', P .. 'tokens')
+return each_slice(keys, 'HMGET', P .. 'jobs')
+
+-- name: cancel
+cancel(request)
+return reply(1)
+
+-- name: purge
+local list = P .. request.state .. ':' .. request.queue
+local members = call('ZRANGEBYLEX', list, request.cursor, '+', 'LIMIT', 0, request.limit)
+local doomed, tied = {}, 0
+for _, member in ipairs(members) do
+  local job = load(key_of(member))
+  if not job.ties and job.created_at <= request.before then
+    leave(job)
+    doomed[#doomed + 1] = job
+  elseif job.ties and not job.cancelled then
+    cancel_job(job)
+    tied = tied + 1
+  end
+end
+delete(doomed)
+return reply({#doomed + tied, members[#members] or false})
+
+-- name: next_due
+local soonest = false
+for _, queue in ipairs(request) do
+  local deadline = call('ZRANGE', P .. 'due:' .. queue, 0, 0, 'WITHSCORES')[2]
+  if deadline and call('SISMEMBER', P .. 'paused', queue) == 0 then
+    soonest = math.min(soonest or math.huge, deadline - now)
+  end
+end
+return soonest and tostring(soonest)
+
+-- name: clock
+return at(0)
+
+-- name: add_member
+local set = P .. 'value:' .. request.name
+call('SADD', set, request.member)
+if request.ttl then call('PEXPIRE', set, request.ttl) else call('PERSIST', set) end
+return call('SCARD', set)
+
+-- name: post
+local board = P .. 'board:' .. request.board
+local oldest = string.format('%d', now * 1000 - request.ttl)
+call('XADD', board, 'MINID', '~', oldest, '*', 'notice', ARGV[2])
+call('PEXPIRE', board, request.ttl)
+news[request.board] = true
+return reply(1)
+
+-- name: look
+local values, held = {}, {}
+for i, name in ipairs(request.names) do values[i] = call('GET', P .. 'value:' .. name) end
+for i, key in ipairs(request.keys) do
+  held[i] = holds(key, request.tokens[i]) and call('HGET', P .. 'jobs', key)
+end
+return {at(0), values, held}
+
+-- name: commit
+for _, expected in ipairs(request.expected) do
+  local seen = expected.value and ARGV[expected.value] or false
+  if call('GET', P .. 'value:' .. expected.name) ~= seen then return 0 end
+end
+for i, key in ipairs(request.keys) do
+  if not holds(key, request.tokens[i]) then return 0 end
+end
+if #request.keys > 0 then allow_when_full() end
+for _, new in ipairs(request.values) do
+  local name = P .. 'value:' .. new.name
+  if not new.value then
+    call('DEL', name)
+  elseif new.ttl then
+    call('SET', name, ARGV[new.value], 'PX', new.ttl)
+  else
+    call('SET', name, ARGV[new.value])
+  end
+end
+for _, new in ipairs(request.ties) do
+  if holds(new.key, new.token) then
+    local job = load(new.key)
+    job.ties = new.ties
+    save(job)
+  end
+end
+finish(request.ended)
+push(request.jobs)
+cancel(request.cancel)
+for _, one in ipairs(request.wakes) do wake(unpack(one)) end
+return reply(1)
+
+-- name: peek
+local since = call('ZRANGE', line_key(request.line, request.queue), 0, request.limit - 1)
+for i, member in ipairs(since) do
+  local job = load(key_of(member))
+  since[i] = job.available_at or job.created_at
+end
+return since
+
+-- name: pause
+call(request.paused and 'SADD' or 'SREM', P .. 'paused', request.queue)
+news[request.queue], news[request.news] = true, true
+return reply(1)
+
+-- name: tallies
+local rows = {}
+for _, queue in ipairs(call('SMEMBERS', P .. 'queues')) do
+  for _, state in ipairs({'ready', 'scheduled', 'blocked'}) do
+    -- The oldest is the first of one of the priorities.
+    local list, oldest = P .. state .. ':' .. queue, nil
+    local member = call('ZRANGE', list, 0, 0)[1]
+    while member do
+      if not oldest or key_of(member) < oldest then oldest = key_of(member) end
+      local lower = '[' .. (string.sub(member, 1, 3) + 1)
+      member = call('ZRANGEBYLEX', list, lower, '+', 'LIMIT', 0, 1)[1]
+    end
+    if oldest then
+      local job = load(oldest)
+      rows[#rows + 1] = {queue, state, call('ZCARD', list), job.available_at or job.created_at}
+    end
+  end
+end
+return rows
+
+-- name: failure_groups
+local rows = {}
+for i, group in ipairs(call('SMEMBERS', P .. 'groups')) do
+  local list = P .. 'group:' .. group
+  rows[i] = {group, call('ZCARD', list), call('ZREVRANGE', list, 0, 0)[1]}
+end
+return rows
+
+-- name: rewrite
+local changed = 0
+for _, one in ipairs(request) do
+  if call('HGET', P .. 'messages', one.key) == ARGV[one.old_message]
+      and (call('HGET', P .. 'errors', one.key) or '') == (one.old_errors or '')
+      and call('HEXISTS', P .. 'tokens', one.key) == 0 then
+    call('HSET', P .. 'messages', one.key, ARGV[one.message])
+    set_errors(one.key, one.errors or '')
+    changed = changed + 1
+  end
+end
+return changed

@@ -1,0 +1,355 @@
+"""The Redis storage. Each change is one Lua script; lua/common.lua describes the keys."""
+
+import heapq
+import json
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from celery_jobs.errors import ConfigurationError
+from celery_jobs.storage.base import (
+    PAUSE_NEWS,
+    Coordinator,
+    Inspectable,
+    Noticeboard,
+    Storage,
+    Watchable,
+    Watcher,
+    check_version,
+    new_token,
+)
+from celery_jobs.storage.paging import PAGE_ROWS, STEP_ROWS, by_size, list_pending
+from celery_jobs.storage.records import (
+    WAITING,
+    Change,
+    Claim,
+    Demand,
+    FailureGroup,
+    Held,
+    NewJob,
+    Outcome,
+    Record,
+    State,
+    Tally,
+    View,
+)
+from celery_jobs.storage.redis.scripts import (
+    Request,
+    claim_lists,
+    given,
+    milliseconds,
+    to_record,
+    to_records,
+)
+from celery_jobs.storage.redis.server import Server
+
+SCHEMA_VERSION = 1
+MIN_SERVER_VERSION = (6, 2)
+KEY_DIGITS = 13
+
+
+class RedisStorage(Storage, Inspectable, Watchable, Coordinator, Noticeboard):
+    def __init__(self, server: Server) -> None:
+        self._server, self._prefix = server, server.prefix
+        self._checked = False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._server,)
+
+    def _request(self, script: str) -> Request:
+        self.check()
+        return Request(self._server, script)
+
+    def _run(self, script: str, **request: Any) -> Any:
+        return self._request(script).send({k: v for k, v in request.items() if v is not None})
+
+    def _info(self) -> dict[str, str]:
+        return dict(re.findall(r"(\w+):(\S*)", self._server.run("INFO").decode(errors="replace")))
+
+    def check(self) -> None:
+        if self._checked:
+            return
+        info = self._info()
+        if (policy := info.get("maxmemory_policy", "")).startswith("allkeys"):
+            raise ConfigurationError(
+                f"This Redis has maxmemory-policy {policy}, and would drop jobs when it fills up; "
+                "set maxmemory-policy to noeviction, or point jobs_database_url at another server"
+            )
+        if tuple(map(int, re.findall(r"\d+", info["redis_version"]))) < MIN_SERVER_VERSION:
+            raise ConfigurationError(f"This Redis is {info['redis_version']}; use 6.2 or later")
+        key = f"{self._prefix}schema_version"
+        if (version := self._server.run("GET", key)) is None:
+            self._server.run("SET", key, SCHEMA_VERSION, "NX")
+        check_version(int(version or 0), SCHEMA_VERSION, "This Redis")
+        self._checked = True
+
+    def warnings(self) -> list[str]:
+        if self._info().get("aof_enabled") != "0":
+            return []
+        return ["A restart of Redis loses the jobs since its last snapshot; set appendonly yes"]
+
+    def close(self) -> None:
+        self._server.close()
+
+    # The core
+
+    def push(self, jobs: Sequence[NewJob]) -> None:
+        request = self._request("push")
+        request.send(request.jobs(jobs))
+
+    def claim(self, demand: Demand) -> list[Record]:
+        return self.finish_and_claim((), demand)
+
+    def finish(self, outcomes: Sequence[Outcome]) -> None:
+        self.finish_and_claim(outcomes, Demand((), 0, 0))
+
+    def finish_and_claim(self, outcomes: Sequence[Outcome], demand: Demand) -> list[Record]:
+        request, token = self._request("turn"), new_token()
+        asked = {**demand._asdict(), "token": token, "ended": request.outcomes(outcomes)}
+        return to_records(request.send(asked), token)
+
+    def renew(self, claims: Sequence[Claim], lease: float, *, started: bool = False) -> list[Claim]:
+        lost = self._run("renew", lease=lease, started=started, **claim_lists(claims))
+        return [claims[position] for position in lost]
+
+    def failed(
+        self,
+        *,
+        queue: str | None = None,
+        name: str | None = None,
+        error: str | None = None,
+        id: str | None = None,
+    ) -> Iterator[Record]:
+        lists = ["failed"]
+        if (wanted := (queue, name, error)) != (None, None, None):
+            lists = [
+                "group:" + "\0".join(group[:3])
+                for group in self.failure_groups()
+                if all(one in (None, found) for one, found in zip(wanted, group, strict=False))
+            ]
+        if id is not None:
+            jobs = [job for job in to_records(self._run("fetch", id=id)) if job.state == "failed"]
+            for job in sorted(jobs, key=_failure, reverse=True):
+                if any(
+                    self._server.run("ZSCORE", self._prefix + one, _failure(job)) for one in lists
+                ):
+                    yield job
+            return
+        # With many groups, each gets a smaller page, so that the first job comes as soon.
+        size = max(20, PAGE_ROWS // max(1, len(lists)))
+        merged = heapq.merge(*(self._pages(one, True, size) for one in lists), reverse=True)
+        rows = ((int(member[-KEY_DIGITS:]), size) for member, size in merged)
+        yield from (job for job in by_size(rows, self._fetch) if job.state == "failed")
+
+    def _pages(self, name: str, reverse: bool, size: int = PAGE_ROWS) -> Iterator[list[Any]]:
+        cursor = "+" if reverse else "-"
+        while page := self._run("page", list=name, cursor=cursor, reverse=reverse, limit=size):
+            yield from page
+            cursor = f"({page[-1][0].decode()}"
+
+    def _fetch(self, keys: list[int]) -> list[Record]:
+        return to_records(self._run("fetch", keys=list(map(str, keys))))
+
+    def retry(self, jobs: Sequence[Record]) -> int:
+        request = self._request("retry")
+        asked = [
+            {
+                "key": str(job.key),
+                "failed_at": f"{job.failed_at:.6f}",
+                "message": request.blob(job.message),
+            }
+            for job in jobs
+        ]
+        return int(request.send(asked))
+
+    def flush(self, *, id: str | None = None, keep: int | None = None) -> int:
+        if id is not None:
+            return int(self._run("flush", id=id))
+        before, total, deleted = self._run("clock").decode() + "~", 0, STEP_ROWS
+        while deleted == STEP_ROWS:
+            deleted = self._run("flush", keep=keep, before=before, limit=STEP_ROWS)
+            total += deleted
+        return total
+
+    def count(self, queue: str | None = None) -> int:
+        return int(self._run("count", queue=queue))
+
+    # Listing and inspecting
+
+    def pending(
+        self, queue: str | None = None, states: Sequence[State] = WAITING
+    ) -> Iterator[Record]:
+        def stream(name: str) -> Iterator[tuple[int, int, int]]:
+            for place, size in self._pages(name, False):
+                yield int(place[3:]), size, 500 - int(place[:3])
+
+        queues = self.queues() if queue is None else [queue]
+        streams: list[Any] = [stream(f"{s}:{q}") for s in states if s != "running" for q in queues]
+        if "running" in states:
+            running = [(job.key, 0, job.priority) for job in self._running() if job.queue in queues]
+            streams.append(sorted(running, key=lambda row: (-row[2], row[0])))
+        return list_pending(streams, states, self._fetch)
+
+    def _running(self) -> list[Record]:
+        return [to_record(json.loads(text), None, b"", "?") for text in self._run("running")]
+
+    def queues(self) -> list[str]:
+        return sorted(self._set("queues"))
+
+    def _set(self, name: str) -> set[str]:
+        return {member.decode() for member in self._server.run("SMEMBERS", self._prefix + name)}
+
+    def get(self, id: str) -> Record | None:
+        return max(to_records(self._run("fetch", id=id)), default=None)
+
+    def cancel(self, ids: Sequence[str]) -> None:
+        self._request("cancel").send(list(ids))
+
+    def purge(self, queue: str) -> int:
+        asked, total = (
+            {"queue": queue, "before": self._run("clock").decode(), "limit": STEP_ROWS},
+            0,
+        )
+        for state in WAITING:
+            cursor = "-"
+            while cursor:
+                purged, last = self._run("purge", state=state, cursor=cursor, **asked)
+                total, cursor = total + purged, last and f"({last.decode()}"
+        return total
+
+    def tallies(self) -> list[Tally]:
+        running = defaultdict(list)
+        for job in self._running():
+            running[job.queue].append(job)
+        return [
+            Tally(queue.decode(), state.decode(), jobs, float(since))
+            for queue, state, jobs, since in self._run("tallies")
+        ] + [
+            Tally(queue, "running", len(jobs), min(jobs).available_at)
+            for queue, jobs in running.items()
+        ]
+
+    def failure_groups(self) -> list[FailureGroup]:
+        return [
+            FailureGroup._make([*group.decode().split("\0"), jobs, float(last[:-KEY_DIGITS])])
+            for group, jobs, last in self._run("failure_groups")
+        ]
+
+    def rewrite(self, pairs: Sequence[tuple[Record, Record]]) -> int:
+        request = self._request("rewrite")
+        asked = [
+            given(
+                key=str(old.key),
+                old_message=request.blob(old.message),
+                old_errors=old.errors,
+                message=request.blob(new.message),
+                errors=new.errors,
+            )
+            for old, new in pairs
+        ]
+        return int(request.send(asked))
+
+    def scan_values(self, prefix: str) -> Iterator[tuple[str, bytes, float | None]]:
+        run, start, cursor = self._server.run, self._value(""), None
+        pattern = re.sub(r"[*?\[\]\\]", r"\\\g<0>", start + prefix) + "*"
+        while cursor != b"0":
+            cursor, keys = run(
+                "SCAN", cursor or 0, "MATCH", pattern, "COUNT", 1000, "TYPE", "string"
+            )
+            for key in keys:
+                ttl, value = run("PTTL", key), run("GET", key)
+                if value is not None:
+                    yield key.decode().removeprefix(start), value, ttl / 1000 if ttl >= 0 else None
+
+    # Wake-ups, values and notices
+
+    def watch(self) -> Watcher | None:
+        return self._server.subscribe(f"{self._prefix}news")
+
+    def next_due(self, queues: Sequence[str]) -> float | None:
+        wait = self._request("next_due").send(list(queues))
+        return None if wait is None else max(0.0, float(wait))
+
+    def _value(self, name: str) -> str:
+        return f"{self._prefix}value:{name}"
+
+    def get_values(self, names: Sequence[str]) -> list[bytes | None]:
+        return list(self._server.run("MGET", *map(self._value, names))) if names else []
+
+    def set_value(self, name: str, value: bytes, ttl: float | None) -> None:
+        expiry = () if ttl is None else ("PX", milliseconds(ttl))
+        self._server.run("SET", self._value(name), value, *expiry)
+
+    def delete_value(self, name: str) -> None:
+        self._server.run("DEL", self._value(name))
+
+    def add_member(self, name: str, member: str, ttl: float | None) -> int:
+        return int(self._run("add_member", name=name, member=member, ttl=milliseconds(ttl)))
+
+    def members(self, name: str) -> set[str]:
+        return self._set(f"value:{name}")
+
+    def post(self, board: str, notice: bytes) -> None:
+        request = self._request("post")
+        request.blob(notice)
+        request.send({"board": board, "ttl": self.NOTICE_SECONDS * 1000})
+
+    def read(self, board: str, cursor: str | None) -> tuple[str, list[bytes]]:
+        stream = f"{self._prefix}board:{board}"
+        if cursor is None:
+            last = self._server.run("XREVRANGE", stream, "+", "-", "COUNT", 1)
+            return last[0][0].decode() if last else "0-0", []
+        entries = self._server.run("XRANGE", stream, f"({cursor}", "+", "COUNT", PAGE_ROWS)
+        return entries[-1][0].decode() if entries else cursor, [fields[1] for _, fields in entries]
+
+    # Coordination
+
+    def look(self, names: Sequence[str], claims: Sequence[Claim] = ()) -> View:
+        now, values, jobs = self._run("look", names=list(names), **claim_lists(claims))
+        found = (
+            (claim, json.loads(text)) for claim, text in zip(claims, jobs, strict=True) if text
+        )
+        held = {claim: Held(job.get("ties", ""), "cancelled" in job) for claim, job in found}
+        return View(float(now), dict(zip(names, values, strict=True)), held)
+
+    def commit(self, change: Change) -> bool:
+        request = self._request("commit")
+
+        def value(name: str, data: bytes | None, ttl: float | None = None) -> dict[str, Any]:
+            return given(
+                name=name, value=data is not None and request.blob(data), ttl=milliseconds(ttl)
+            )
+
+        asked = {
+            **claim_lists(change.claims),
+            "expected": [value(name, data) for name, data in change.expected.items()],
+            "values": [value(name, *new) for name, new in change.values.items()],
+            "ties": [given(key=str(k), token=t, ties=ties) for (k, t), ties in change.ties.items()],
+            "ended": request.outcomes(change.outcomes),
+            "jobs": request.jobs(change.jobs),
+            "cancel": change.cancel,
+            "wakes": change.wakes,
+        }
+        return bool(request.send(asked))
+
+    def peek(self, line: str, queue: str, limit: int) -> list[float]:
+        return (
+            list(map(float, self._run("peek", line=line, queue=queue, limit=limit)))
+            if limit
+            else []
+        )
+
+    def claim_line(self, line: str, queue: str, limit: int, lease: float) -> list[Record]:
+        asked = {"line": line, "queue": queue, "limit": limit, "lease": lease, "token": new_token()}
+        return to_records(self._run("claim_line", **asked), str(asked["token"])) if limit else []
+
+    def set_paused(self, queue: str, paused: bool) -> None:
+        self._run("pause", queue=queue, paused=paused, news=PAUSE_NEWS)
+
+    def paused(self) -> set[str]:
+        return self._set("paused")
+
+
+def _failure(job: Record) -> str:
+    return f"{job.failed_at:.6f}{job.key}"

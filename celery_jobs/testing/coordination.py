@@ -1,0 +1,151 @@
+"""What a `Coordinator` and an `Inspectable` storage must do."""
+
+import time
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import pytest
+
+from celery_jobs.storage import Change, Coordinator, Inspectable, NewJob, Outcome, Wake
+from celery_jobs.testing.helpers import claim, eventually, fail, ids, job, require
+
+
+def lined(id: str, priority: int = 0, queue: str = "q") -> NewJob:
+    return job(id, queue, priority, state="blocked", line="line")
+
+
+class CoordinationContract:
+    def test_a_change_applies_whole_or_not_at_all(self, storage: Any) -> None:
+        require(storage, Coordinator)
+        storage.push([job("a"), job("b"), job("doomed", delay=60)])
+        a, b = claim(storage)
+        storage.set_value("old", b"1", None)
+
+        def change(**guard: Any) -> Change:
+            return Change(
+                values={"new": (b"\0", 60), "old": (None, None)},
+                ties={b.claim: "tied"},
+                outcomes=[Outcome(a.claim, "complete")],
+                jobs=[job("c", ties="from the start")],
+                cancel=["doomed"],
+                **guard,
+            )
+
+        assert not storage.commit(change(expected={"old": b"2"}))
+        assert not storage.commit(change(expected={"old": None}))
+        assert not storage.commit(change(claims=[a.claim._replace(token="stale")]))
+        assert storage.look(["old", "new"], [a.claim])[1:] == (
+            {"old": b"1", "new": None},
+            {a.claim: ("", False)},
+        )
+        assert storage.commit(change(expected={"old": b"1", "new": None}, claims=[a.claim]))
+        view = storage.look(["old", "new"], [a.claim, b.claim])
+        assert view[1:] == ({"old": None, "new": b"\0"}, {b.claim: ("tied", False)})
+        assert view.now == pytest.approx(time.time(), abs=60)
+        found = [(record.id, record.ties, bool(record.cancelled)) for record in claim(storage)]
+        assert found == [("doomed", "", True), ("c", "from the start", False)]
+
+    def test_racing_changes_never_overwrite_each_other(self, storage: Any) -> None:
+        require(storage, Coordinator)
+
+        def count_up(_: int) -> None:
+            while True:
+                seen = storage.look(["n"]).values["n"]
+                new = b"%d" % (int(seen or 0) + 1)
+                if storage.commit(Change({"n": seen}, values={"n": (new, None)})):
+                    return
+
+        with ThreadPoolExecutor(4) as pool:
+            list(pool.map(count_up, range(60)))
+        assert storage.get_values(["n"]) == [b"60"]
+
+    def test_a_line_shows_only_the_jobs_that_were_woken(self, storage: Any) -> None:
+        require(storage, Coordinator)
+        storage.push([lined("1"), lined("2"), lined("urgent", 5), lined("3"), lined("x", 9, "b")])
+        [first] = claim(storage)
+        assert (first.id, first.line, storage.count("q")) == ("urgent", "line", 3)
+        storage.finish([Outcome(first.claim, "block", line="line")])
+        assert (claim(storage), ids(storage.pending("q"))) == ([], ["urgent", "1", "2", "3"])
+        for _ in range(2):
+            storage.commit(Change(wakes=[Wake("line", "q", 2)]))
+        assert ids(claim(storage)) == ["urgent", "1"]
+
+    def test_a_timed_wake_keeps_the_sooner_time_and_the_jobs_place(self, storage: Any) -> None:
+        require(storage, Coordinator)
+        storage.push([lined("1"), lined("2")])
+        [first] = claim(storage)
+        storage.finish([Outcome(first.claim, "block", line="line")])
+        for delay in (60, 0.3, 60):
+            storage.commit(Change(wakes=[Wake("line", "q", 1, delay)]))
+        assert (claim(storage), storage.next_due(["q"]) < 0.31) == ([], True)
+        assert storage.peek("line", "q", 9) == pytest.approx([first.available_at] * 2, abs=1e-3)
+        assert ids(eventually(lambda: claim(storage))) == ["1"]
+
+    def test_a_line_can_be_claimed_whole_but_for_jobs_not_yet_due(self, storage: Any) -> None:
+        require(storage, Coordinator)
+        storage.push([job("later", line="line", delay=60), job("ready", line="line"), job("other")])
+        storage.push([lined("1"), lined("2"), lined("urgent", 1)])
+        assert len(storage.peek("line", "q", 9)) == 4
+        claimed = storage.claim_line("line", "q", 3, 60)
+        assert (ids(claimed), ids(claim(storage))) == (["urgent", "ready", "1"], ["other"])
+        assert storage.renew([record.claim for record in claimed], 60) == []
+
+    def test_blocked_jobs_can_be_cancelled_and_tied_ones_survive_a_purge(
+        self, storage: Any
+    ) -> None:
+        require(storage, Coordinator)
+        storage.push([lined("1"), lined("2"), lined("3"), job("tied", delay=60, ties="t")])
+        storage.cancel(["3"])
+        assert ids(claim(storage)) == ["1", "3"]
+        assert (storage.purge("q"), storage.count(), storage.peek("line", "q", 9)) == (2, 0, [])
+        assert [(record.id, bool(record.cancelled)) for record in claim(storage)] == [
+            ("tied", True)
+        ]
+
+    def test_a_paused_queue_gives_no_jobs(self, storage: Any) -> None:
+        require(storage, Coordinator)
+        storage.set_paused("q", True)
+        storage.set_paused("q", True)
+        storage.push([job("a"), job("due", delay=0.001), job("b", "b")])
+        assert (ids(claim(storage, 9, "q", "b")), storage.paused()) == (["b"], {"q"})
+        assert storage.next_due(["q"]) is None
+        storage.set_paused("q", False)
+        time.sleep(0.01)
+        assert (ids(claim(storage)), storage.paused()) == (["a", "due"], set())
+
+    def test_tallies_and_failure_groups(self, storage: Any) -> None:
+        require(storage, Inspectable)
+        fail(storage, job("1"), job("2"), job("3", name="other"))
+        storage.push([job("running", priority=9), job("oldest", priority=-1)])
+        time.sleep(0.01)
+        storage.push([job("newer"), job("later", "b", delay=60)])
+        claim(storage, 1)
+        tallies = {(tally.queue, tally.state): tally for tally in storage.tallies()}
+        counts = {key: tally.jobs for key, tally in tallies.items()}
+        assert counts == {("q", "ready"): 2, ("q", "running"): 1, ("b", "scheduled"): 1}
+        assert tallies["q", "ready"].since == storage.get("oldest").available_at
+        assert ids(storage.pending(states=["running", "scheduled"])) == ["running", "later"]
+        assert sorted(storage.failure_groups()) == [
+            ("q", "other", "Oops", 1, storage.get("3").failed_at),
+            ("q", "task", "Oops", 2, storage.get("2").failed_at),
+        ]
+
+    def test_a_rewrite_skips_jobs_that_run_or_have_changed(self, storage: Any) -> None:
+        require(storage, Inspectable)
+        fail(storage, job("failed"))
+        storage.push([job("running"), job("ready")])
+        old = [storage.get(id) for id in ("failed", "running", "ready")]
+        claim(storage, 1)
+        pairs = [(record, record._replace(message=b"new", errors="e\n")) for record in old]
+        assert (storage.rewrite(pairs), storage.rewrite(pairs)) == (2, 0)
+        assert [storage.get(record.id).message for record in old] == [b"new", b"running", b"new"]
+
+    def test_values_can_be_scanned_by_prefix(self, storage: Any) -> None:
+        require(storage, Inspectable)
+        for name in ("a*", "a*:1", "a*:2", "ab:1", "b"):
+            storage.set_value(name, name.encode(), 60 if name.endswith("1") else None)
+        storage.add_member("a*:set", "m", None)
+        assert sorted(storage.scan_values("a*:")) == [
+            ("a*:1", b"a*:1", pytest.approx(60, abs=10)),
+            ("a*:2", b"a*:2", None),
+        ]
