@@ -56,10 +56,8 @@ def define(cls: Any, job: Any) -> None:
     """Register a new subclass of `job` with every app, as `shared_task` does, if it is concrete."""
     own = vars(cls)
     work = cls.run if own.get("_decorated") or cls.handle is job.handle else cls.handle
-    if inspect.iscoroutinefunction(work):
-        raise ConfigurationError(
-            f"{cls.__name__} is async, and would never be awaited; call asyncio.run() inside it"
-        )
+    if (inspect.isgeneratorfunction(work) and not cls.bulk) or inspect.isasyncgenfunction(work):
+        raise ConfigurationError(f"{cls.__name__} yields, so its code would never run; use return")
     if own.get("_decorated"):
         return
     for name, value in list(own.items()):

@@ -7,8 +7,22 @@ from celery.utils.functional import maybe_list
 
 from celery_jobs import parsing
 from celery_jobs.errors import ConfigurationError
-from celery_jobs.runtime import Broker, runtime_of
-from celery_jobs.storage import Listable
+from celery_jobs.runtime import Broker, Runtime, runtime_of
+from celery_jobs.storage import Listable, ValueStore
+
+#: How long a job may take to come from a broker, and still find that it was cancelled.
+REMEMBER_SECONDS = 30 * 24 * 3600
+
+
+def cancel_note(id: str) -> str:
+    return f"cancelled:{id}"
+
+
+def cancel(runtime: Runtime, storage: Listable, ids: list[str]) -> None:
+    if runtime.broker is Broker.OTHER and isinstance(storage, ValueStore):
+        for id in ids:  # First, as a worker may be moving the job into the storage right now.
+            storage.set_value(cancel_note(id), b"1", REMEMBER_SECONDS)
+    storage.cancel(ids)
 
 
 class DurableRevoke(Control):  # type: ignore[misc]
@@ -17,7 +31,7 @@ class DurableRevoke(Control):  # type: ignore[misc]
         try:
             if command in ("revoke", "terminate") and (storage := self._listable_storage()):
                 ids = map(str, maybe_list((arguments or {}).get("task_id")) or ())
-                storage.cancel(list(filter(parsing.is_label, ids)))
+                cancel(runtime_of(self.app), storage, list(filter(parsing.is_label, ids)))
         finally:
             replies = super().broadcast(command, arguments, *args, **kwargs)
         return replies

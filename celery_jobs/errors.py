@@ -42,3 +42,11 @@ class ChordFailed(RuntimeError):
 
 class NotListable(RuntimeError):
     """The broker or the storage cannot list the jobs that wait in it."""
+
+
+class WrongArguments(TypeError):
+    """An argument does not fit the annotation of the Job's handler."""
+
+
+class NotInJob(RuntimeError):
+    """`context()` was called outside a running Job."""

@@ -4,15 +4,19 @@
 """
 
 from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager
 from itertools import chain
 from typing import Any
 
 from celery.canvas import Signature
 from celery.result import AsyncResult
 
-from celery_jobs.queue import Delay, JobQueue
+from celery_jobs.batches import Batch, BatchStatus
+from celery_jobs.listener import Listener
+from celery_jobs.queue import Delay, JobQueue, Queues
 from celery_jobs.queued_job import QueuedJob
 from celery_jobs.runtime import current_app
+from celery_jobs.worker.runner import Runner
 
 
 def _current() -> JobQueue:
@@ -42,9 +46,60 @@ def dispatch_many(signatures: Iterable[Signature], **options: Any) -> list[Async
     return []
 
 
-def process(limit: int = 10, queues: Iterable[str] | str | None = None) -> int:
+async def adispatch(signature: Signature, **options: Any) -> AsyncResult:
+    """`dispatch`, without blocking the event loop."""
+    return await JobQueue.for_signature(signature).adispatch(signature, **options)
+
+
+def process(
+    limit: int = 10, queues: Queues = None, *, max_seconds: Delay = None, force: bool = False
+) -> int:
     """Run up to `limit` due jobs in this process, and return how many ran."""
-    return _current().process(limit, queues)
+    return _current().process(limit, queues, max_seconds=max_seconds, force=force)
+
+
+def runner(
+    min_delay: float = 0, batch_size: int = 10, poll_interval: float = 2.0, *, queues: Queues = None
+) -> Runner:
+    """A background thread that runs one job at a time. It is not started yet."""
+    return _current().runner(min_delay, batch_size, poll_interval, queues=queues)
+
+
+def listen(timeout: float | None = None) -> Listener:
+    """The events of all workers from now on."""
+    return _current().listen(timeout)
+
+
+def batch(
+    *,
+    then: Signature | None = None,
+    catch: Signature | None = None,
+    always: Signature | None = None,
+    name: str | None = None,
+    after_commit: Any = None,
+) -> AbstractContextManager[Batch]:
+    """Track the jobs that the `with` block adds as one. See `JobQueue.batch`."""
+    return _current().batch(
+        then=then, catch=catch, always=always, name=name, after_commit=after_commit
+    )
+
+
+def get_batch(id: str) -> BatchStatus | None:
+    return _current().get_batch(id)
+
+
+def cancel(id: str) -> bool:
+    """Keep a job from starting, or from being tried again."""
+    return _current().cancel(id)
+
+
+def pause(queue: str) -> None:
+    """No job of this queue starts, on any worker, until `resume`."""
+    _current().pause(queue)
+
+
+def resume(queue: str) -> None:
+    _current().resume(queue)
 
 
 def failed(queue: str | None = None, name: str | None = None) -> Iterator[QueuedJob]:

@@ -1,28 +1,40 @@
 """`Job`: a Celery task with a limit on attempts and a growing wait between them."""
 
+import inspect
 import logging
 from collections.abc import Callable, Sequence
 from datetime import timedelta
-from functools import partial, wraps
+from functools import partial
 from types import SimpleNamespace
 from typing import Any, ClassVar, NoReturn
 
 from celery import Task
 from celery.app.autoretry import add_autoretry_behaviour
 from celery.app.trace import task_has_custom
-from celery.exceptions import MaxRetriesExceededError, Reject, Retry
+from celery.exceptions import MaxRetriesExceededError, Reject, Retry, SoftTimeLimitExceeded
 
-from celery_jobs import class_form, parsing
+from celery_jobs import class_form, options, parsing
 from celery_jobs.class_form import OnClass, SignatureOnClass
-from celery_jobs.lifecycle import history
+from celery_jobs.flow.concurrency import Concurrency
+from celery_jobs.flow.debounce import Debounce
+from celery_jobs.flow.rules import Rules
+from celery_jobs.flow.throttle import Throttle
+from celery_jobs.flow.unique import Unique
+from celery_jobs.lifecycle import eager, history, run
 from celery_jobs.lifecycle.attempt import Attempt, current_attempt
-from celery_jobs.lifecycle.retries import FIXED_OPTIONS, RetryRule
+from celery_jobs.lifecycle.context import JobContext, context
+from celery_jobs.lifecycle.outcomes import Abort
+from celery_jobs.lifecycle.retries import RetryRule
+from celery_jobs.lifecycle.typed import Arguments
 from celery_jobs.publish import outbox, timing
-from celery_jobs.runtime import runtime_of
+from celery_jobs.publish.job_sender import JobSender
+from celery_jobs.queued_job import QueuedJob
 
 logger = logging.getLogger(__name__)
 
 Seconds = float | timedelta
+Errors = Sequence[type[BaseException]]
+Middleware = Callable[[JobContext, Callable[[], Any]], Any]
 
 
 class Job(Task):  # type: ignore[misc]
@@ -32,23 +44,51 @@ class Job(Task):  # type: ignore[misc]
     max_attempts: ClassVar[int | None] = 3
     #: The wait after attempt n is `retry_delay * n`. A list gives each wait; the last repeats.
     retry_delay: ClassVar[Seconds | Sequence[Seconds]] = 30
+    #: Fail after this many unhandled exceptions, even with attempts left.
+    max_exceptions: ClassVar[int | None] = None
+    #: Seconds after which an attempt is stopped, and counts as failed.
+    timeout: ClassVar[Seconds | None] = None
+    #: Hold each dispatch back until the open Django or SQLAlchemy transaction commits.
+    after_commit: ClassVar[bool] = False
+    middleware: ClassVar[Sequence[Middleware | str]] = ()
 
-    autoretry_for: ClassVar[Sequence[type[BaseException]]] = (Exception,)
-    dont_autoretry_for: ClassVar[Sequence[type[BaseException]]] = ()
+    unique: ClassVar[bool | Unique] = False
+    debounce: ClassVar[Seconds | Debounce | None] = None
+    throttle: ClassVar[Throttle | None] = None
+    concurrency: ClassVar[int | Concurrency | None] = None
+    #: The handler gets a mapping of job id to payload, of up to `bulk_size` (100) jobs.
+    bulk: ClassVar[bool] = False
+    bulk_size: ClassVar[int | None] = None
+    minimum_count: ClassVar[int | None] = None
+    update_interval: ClassVar[Seconds | None] = None
+    max_wait: ClassVar[Seconds | None] = None
+
+    autoretry_for: ClassVar[Errors] = (Exception,)
+    dont_autoretry_for: ClassVar[Errors] = ()
     retry_kwargs: ClassVar[dict[str, Any]] = {}
     # task_default_priority is on the broker's scale, which on Redis runs the other way.
     priority: ClassVar[int | None] = None
     from_config = tuple(pair for pair in Task.from_config if pair[0] != "priority")
 
+    #: The options above, checked.
     retry_rule: ClassVar[RetryRule] = RetryRule()
+    flow_rules: ClassVar[Rules | None] = None
+    is_internal: ClassVar[bool] = False
 
     def handle(self, *args: Any, **kwargs: Any) -> Any:
-        """The work."""
+        """The work. It may be `async def`."""
         raise NotImplementedError(f"{type(self).__name__} has no handle() method")
 
     def backoff(self, attempt: int, exc: BaseException | None) -> Seconds:
         """How long to wait after attempt number `attempt`, counted from 1, ended with `exc`."""
         return self.retry_rule.wait(attempt, self)
+
+    def failed(self, exc: BaseException, job: QueuedJob) -> Any:
+        """Called as the job joins the failed jobs, whatever the cause."""
+
+    @property
+    def context(self) -> JobContext:
+        return context()
 
     # Definition and registration
 
@@ -66,13 +106,7 @@ class Job(Task):  # type: ignore[misc]
     def __init_subclass__(cls, *, _for_app: bool = False, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         if not _for_app:
-            rule = RetryRule()
-            for owner in reversed(cls.__mro__):
-                if owner not in Job.__mro__:
-                    rule = rule.updated(owner.__name__, vars(owner))
-            cls.retry_rule = rule
-            if cls.priority is not None:
-                cls.priority = timing.job_priority(f"{cls.__name__}.priority", cls.priority)
+            options.check(cls, Job)
             class_form.define(cls, Job)
 
     def __new__(cls) -> Any:
@@ -83,74 +117,46 @@ class Job(Task):  # type: ignore[misc]
         first = not vars(cls).get("__bound__")
         super().bind(app)
         if first and "_for_app" in vars(cls):
-            # This class holds nothing of the user's but what task_annotations has just set.
-            annotated = {k: v for k, v in vars(cls).items() if k not in FIXED_OPTIONS}
-            cls.retry_rule = cls.retry_rule.updated(cls.__name__, annotated)
-            cls.max_attempts = limit = cls.retry_rule.max_attempts
-            cls.max_retries = None if limit is None else limit - 1
-            for name, value in FIXED_OPTIONS.items():
-                setattr(cls, name, value)
+            options.settle(cls)
         return app
 
     def _prepare(self) -> None:
         """Put Celery's autoretry around everything that runs as part of an attempt."""
-        work = self.run
-
-        @wraps(work)
-        def run(*args: Any, **kwargs: Any) -> Any:
-            result = work(*args, **kwargs)
-            if (attempt := current_attempt.get()) and attempt.id == self.request.id:
-                attempt.returned = True
-            return result
-
-        self.run: Callable[..., Any] = self._retrying(run)
-        self._orig_run = work  # Tells Celery that autoretry is in place.
         cls = type(self)
+        self._orig_run: Callable[..., Any] = self.run  # Tells Celery that autoretry is in place.
+        self.arguments = Arguments(self._orig_run, self.bulk)
+        self.is_async = inspect.iscoroutinefunction(self._orig_run)
+        self.has_failed_hook = cls.failed is not Job.failed
+        self.retried = (*self.autoretry_for, *[SoftTimeLimitExceeded] * bool(self.timeout))
+        self.never_retried = (Reject, Abort, *self.throws, *self.dont_autoretry_for)
+        self.run: Callable[..., Any] = self._retrying(run.wrap(self, self._orig_run))
         for name in ("before_start", "__call__"):
             if task_has_custom(self, name):
                 setattr(cls, name, self._retrying(getattr(cls, name)))
+        if self.is_async:
+            cls.request = property(_request_on_any_thread)
+        self._sender = JobSender(self, super())
 
     def _retrying(self, function: Callable[..., Any]) -> Any:
-        passed_on = {k: v for k, v in self.retry_kwargs.items() if k not in _IN_THE_RULE}
-        holder = SimpleNamespace(run=function, retry=partial(self.retry, **passed_on))
+        holder = SimpleNamespace(run=function, retry=self._retry_unhandled)
         add_autoretry_behaviour(
-            holder, autoretry_for=self.autoretry_for, dont_autoretry_for=self.never_retried
+            holder, autoretry_for=self.retried, dont_autoretry_for=self.never_retried
         )
         return holder.run
 
     # Sending
 
     @OnClass
-    def apply_async(self, *args: Any, **options: Any) -> Any:
-        if not self.app.conf.task_always_eager:
-            runtime_of(self.app)
-        return super().apply_async(*args, **options)
+    def apply_async(
+        self, args: Any = None, kwargs: Any = None, task_id: Any = None, *rest: Any, **options: Any
+    ) -> Any:
+        return self._sender.send(args, kwargs, task_id, rest, options)
 
     @OnClass
     def apply(self, *args: Any, **options: Any) -> Any:
-        outer = current_attempt.get()
-        attempt = Attempt(options.get("task_id") or "", eager=True)
-        if outer:
-            attempt.secret = outer.secret
-            if outer.eager and outer.id == attempt.id and outer.error:  # An eager retry.
-                attempt.history = history.extend(
-                    outer.history, history.entry(outer.error, "", None)
-                )
-        token = current_attempt.set(attempt)
-        try:
-            return super().apply(*args, **options)
-        except Retry as retry:  # Under task_eager_propagates, Celery stops at the first retry.
-            if retry.sig is None or retry.sig.id != attempt.id:
-                raise
-            return retry.sig.apply(throw=True)
-        finally:
-            current_attempt.reset(token)
+        return eager.apply(self, super().apply, args, options)
 
     # Retrying
-
-    @property
-    def never_retried(self) -> tuple[type[BaseException], ...]:
-        return (Reject, *self.throws, *self.dont_autoretry_for)
 
     def wait_after(self, attempt: int, exc: BaseException | None) -> float:
         try:
@@ -158,6 +164,24 @@ class Job(Task):  # type: ignore[misc]
         except Exception:
             logger.exception("%s.backoff() failed, so retry_delay applies", self.name)
             return self.retry_rule.wait(attempt, self)
+
+    def has_raised_enough(self, errors: str, attempts: int) -> bool:
+        """Whether one more unhandled exception, after this history, reaches `max_exceptions`."""
+        limit = self.max_exceptions
+        return limit is not None and history.count_unhandled(errors, attempts) + 1 >= limit
+
+    def _retry_unhandled(self, exc: BaseException) -> Any:
+        attempt, request = current_attempt.get(), self.request
+        if attempt and not request.called_directly and exc is not attempt.given_up:
+            attempt.unhandled = not attempt.reported
+            if self.bulk and not attempt.eager:  # Each job of the call has attempts of its own.
+                raise exc
+            if attempt.unhandled and self.has_raised_enough(attempt.history, request.retries):
+                attempt.given_up = exc
+        in_the_rule = ("max_retries", "countdown")
+        return self.retry(
+            exc=exc, **{k: v for k, v in self.retry_kwargs.items() if k not in in_the_rule}
+        )
 
     def retry(
         self,
@@ -176,12 +200,12 @@ class Job(Task):  # type: ignore[misc]
             return super().retry(args, kwargs, exc, throw, eta, countdown, max_retries, **options)
         number = request.retries + 1
         limit = self.max_retries if max_retries is None else max_retries
-        if (limit is not None and number > limit) or (exc and exc is attempt.given_up):
-            self._give_up(attempt, exc, number)
+        if (limit is not None and number > limit) or (exc is not None and exc is attempt.given_up):
+            _give_up(self, attempt, exc, number)
         if eta:
             wait = timing.seconds_until(eta, self.app)
         elif countdown is not None:
-            wait = max(0.0, float(countdown))
+            wait = parsing.seconds("countdown", max(0.0, float(countdown)))
         else:
             wait = self.wait_after(number, exc)
         retry = Retry(exc=exc, when=eta or wait)
@@ -191,17 +215,10 @@ class Job(Task):  # type: ignore[misc]
         elif args is not None or kwargs is not None or options:
             with outbox.capture(attempt):
                 change()
-        attempt.retry_in, attempt.error = wait, exc or retry
+        attempt.retry_in, attempt.error = wait, retry if exc is None else exc
         if throw:
             raise retry
         return retry
-
-    def _give_up(self, attempt: Attempt, exc: BaseException | None, number: int) -> NoReturn:
-        attempt.retry_in = None
-        attempt.given_up = exc or MaxRetriesExceededError(
-            f"{self.name}[{attempt.id}] asked for a retry after its last attempt ({number})"
-        )
-        raise attempt.given_up
 
     @property
     def override_max_retries(self) -> NoReturn:
@@ -213,4 +230,18 @@ class Job(Task):  # type: ignore[misc]
         pass
 
 
-_IN_THE_RULE = ("max_retries", "countdown")
+def _give_up(task: Job, attempt: Attempt, exc: BaseException | None, number: int) -> NoReturn:
+    if exc is None:
+        exc = MaxRetriesExceededError(
+            f"{task.name} asked for a retry after attempt {number}, its last"
+        )
+    attempt.retry_in, attempt.given_up = None, exc
+    raise exc
+
+
+def _request_on_any_thread(task: Job) -> Any:
+    """Celery keeps the request per thread, and a coroutine runs on the event loop's."""
+    attempt = current_attempt.get()
+    if task.request_stack.top is None and attempt and attempt.task is task:
+        return attempt.request
+    return task._get_request()

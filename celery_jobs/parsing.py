@@ -1,7 +1,9 @@
 """Reads numbers and names the way people write them in settings and calls."""
 
 import difflib
+import inspect
 import math
+import pkgutil
 from collections.abc import Iterable
 from datetime import timedelta
 from typing import Any
@@ -57,3 +59,25 @@ def bad_label(what: str, value: Any) -> ConfigurationError:
 
 def closest(word: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:
     return next(iter(difflib.get_close_matches(word, list(known), 1, cutoff)), None)
+
+
+def middleware(what: str, value: Any) -> tuple[Any, ...]:
+    """A list of callables, or of their dotted names."""
+    if not isinstance(value, list | tuple):
+        raise ConfigurationError(f"{what} is {value!r}; use a list")
+    try:
+        layers = tuple(
+            pkgutil.resolve_name(one.strip()) if isinstance(one, str) else one for one in value
+        )
+    except (ImportError, AttributeError, ValueError) as error:
+        raise ConfigurationError(
+            f"{what} names something that cannot be imported: {error}"
+        ) from None
+    for layer in layers:
+        plain = callable(layer) and not inspect.isclass(layer)
+        if not plain or any(map(inspect.iscoroutinefunction, (layer, layer.__call__))):
+            raise ConfigurationError(
+                f"{what} holds {layer!r}; use a function, or an instance, that takes (context, "
+                "call_next) and is not async: call_next() waits for an async job"
+            )
+    return layers

@@ -1,7 +1,9 @@
 """`JobQueue`: everything that a program does with an app's jobs."""
 
+import asyncio
+import heapq
 from collections.abc import Iterable, Iterator
-from contextlib import nullcontext
+from contextlib import AbstractContextManager
 from datetime import timedelta
 from typing import Any
 
@@ -9,17 +11,21 @@ from celery import Celery
 from celery.canvas import Signature
 from celery.result import AsyncResult
 
-from celery_jobs import parsing
+from celery_jobs import backlog, batches, parsing
+from celery_jobs.control import cancel
 from celery_jobs.errors import ConfigurationError, JobNotFound, NotListable
-from celery_jobs.publish import outbox
+from celery_jobs.flow.ledger import coordinator
+from celery_jobs.listener import Listener
 from celery_jobs.publish.dispatch import Dispatcher, as_signature
 from celery_jobs.queued_job import QueuedJob
 from celery_jobs.replay import replay
-from celery_jobs.runtime import Runtime, current_app, find_runtime, runtime_of
-from celery_jobs.storage import Listable, Storage
+from celery_jobs.runtime import Broker, Runtime, current_app, find_runtime, runtime_of
+from celery_jobs.storage import Listable, Record, Storage
 from celery_jobs.worker.inline import process
+from celery_jobs.worker.runner import Runner
 
 Delay = float | timedelta | None
+Queues = Iterable[str] | str | None
 
 
 class JobQueue:
@@ -60,7 +66,13 @@ class JobQueue:
 
         `priority` runs from -100 to 100, higher first. `delay` is in seconds.
         """
-        return self._send(Dispatcher(priority, delay, queue, options), signature)
+        return Dispatcher(priority, delay, queue, options).send(
+            self._ours(signature), self._runtime
+        )
+
+    async def adispatch(self, signature: Signature, **options: Any) -> AsyncResult:
+        """`dispatch`, without blocking the event loop."""
+        return await asyncio.to_thread(self.dispatch, signature, **options)
 
     def dispatch_many(
         self,
@@ -77,13 +89,10 @@ class JobQueue:
         if options.get("task_id"):
             raise ConfigurationError("task_id would be the same for all; use .set(task_id=…)")
         dispatcher = Dispatcher(priority, delay, queue, options)
-        with nullcontext() if self.app.conf.task_always_eager else outbox.gathered():
-            return [self._send(dispatcher, signature) for signature in signatures]
+        return dispatcher.send_all(map(self._ours, signatures), self._runtime)
 
-    def _send(self, dispatcher: Dispatcher, signature: Signature) -> AsyncResult:
-        if as_signature(signature).app is not self.app:
-            signature = self._adopt(signature)
-        return dispatcher.send(signature, self._runtime)
+    def _ours(self, signature: Signature) -> Signature:
+        return signature if as_signature(signature).app is self.app else self._adopt(signature)
 
     def _adopt(self, signature: Signature) -> Signature:
         """The same call in this app. `shared_task` and class-form Jobs sign for the current one."""
@@ -96,12 +105,80 @@ class JobQueue:
                 kwargs[part] = adopted if many else adopted[0]
         return self.app.signature({**signature, "kwargs": kwargs})
 
-    def process(self, limit: int = 10, queues: Iterable[str] | str | None = None) -> int:
-        """Run up to `limit` due jobs in this process, and return how many ran."""
-        if queues is not None:
-            names = queues.split(",") if isinstance(queues, str) else queues
-            queues = [parsing.label("queue", name) for name in names]
-        return process(self._runtime, parsing.integer("limit", limit, 0), queues)
+    def process(
+        self,
+        limit: int = 10,
+        queues: Queues = None,
+        *,
+        max_seconds: float | timedelta | None = None,
+        force: bool = False,
+    ) -> int:
+        """Run up to `limit` due jobs in this process, and return how many ran.
+
+        No job starts after `max_seconds`. `force` opens the gates of `minimum_count` and
+        `update_interval`.
+        """
+        seconds = None if max_seconds is None else parsing.seconds("max_seconds", max_seconds)
+        return process(
+            self._runtime, parsing.integer("limit", limit, 0), _queues(queues), seconds, force
+        )
+
+    def runner(
+        self,
+        min_delay: float = 0,
+        batch_size: int = 10,
+        poll_interval: float = 2.0,
+        *,
+        queues: Queues = None,
+    ) -> Runner:
+        """A background thread that runs one job at a time. It is not started yet."""
+        return Runner(self._runtime, _queues(queues), min_delay, batch_size, poll_interval)
+
+    def listen(self, timeout: float | None = None) -> Listener:
+        """The events of all workers from now on. Iteration ends after `timeout` seconds of none."""
+        return Listener(
+            self._runtime, None if timeout is None else parsing.seconds("timeout", timeout)
+        )
+
+    def batch(
+        self,
+        *,
+        then: Signature | None = None,
+        catch: Signature | None = None,
+        always: Signature | None = None,
+        name: str | None = None,
+        after_commit: Any = None,
+    ) -> AbstractContextManager[batches.Batch]:
+        """Each callback gets the batch's id as its first argument, unless it is immutable."""
+        callbacks = {"then": then, "catch": catch, "always": always}
+        ours = {when: None if one is None else self._ours(one) for when, one in callbacks.items()}
+        return batches.batch(self._runtime, ours, name, after_commit)
+
+    def get_batch(self, id: str) -> batches.BatchStatus | None:
+        return batches.get_batch(self._runtime, _job_id(id))
+
+    def cancel(self, id: str) -> bool:
+        """Keep a job from starting, or from being tried again. One that is running is not stopped.
+
+        Returns False if no unfinished job has this id. Beside a broker that cannot be listed, the
+        job may yet come from there, and is cancelled if it does so within 30 days.
+        """
+        id, storage = _job_id(id), self._listable("cancel")
+        record = storage.get(id)
+        unfinished = bool(record and record.state != "failed")
+        if unfinished or (record is None and self._runtime.broker is Broker.OTHER):
+            cancel(self._runtime, storage, [id])
+        # One that a worker has claimed may not have started yet.
+        if unfinished and (now := storage.get(id)) and now.state == "running":
+            self.app.control.revoke(id)
+        return unfinished
+
+    def pause(self, queue: str) -> None:
+        """No job of this queue starts, on any worker, until `resume`. Dispatches still succeed."""
+        coordinator(self.storage, "pause()").set_paused(parsing.label("queue", queue), True)
+
+    def resume(self, queue: str) -> None:
+        coordinator(self.storage, "resume()").set_paused(parsing.label("queue", queue), False)
 
     def failed(self, queue: str | None = None, name: str | None = None) -> Iterator[QueuedJob]:
         """The failed jobs, newest first."""
@@ -116,7 +193,7 @@ class JobQueue:
         """
         id = _job_id(id)
         record = next(self.storage.failed(id=id), None)
-        if record is None or not replay(record, self._runtime, alone):
+        if record is None or not replay([record], self._runtime, alone)[0]:
             raise _not_found(id)
 
     def delete_failed(self, id: str) -> None:
@@ -129,12 +206,29 @@ class JobQueue:
 
     def pending_count(self, queue: str | None = None) -> int:
         """How many jobs wait, delayed ones included."""
-        return self.storage.count(_filter("queue", queue))
+        queue, runtime = _filter("queue", queue), self._runtime
+        if not self._is_beside:
+            return self.storage.count(queue)
+        stored = self.storage.count(queue) if runtime.has_storage else 0
+        return stored + sum(backlog.counts(runtime, self._broker_queues(queue)).values())
 
     def pending(self, queue: str | None = None) -> Iterator[QueuedJob]:
         """The waiting jobs, by priority and then oldest first."""
-        records = self._listable("pending").pending(_filter("queue", queue))
-        return (QueuedJob.of(record, self._runtime) for record in records)
+        queue, runtime = _filter("queue", queue), self._runtime
+        if self._is_beside:
+            backlog.check_listable(runtime)
+        records: Iterable[Record] = self._listable("pending").pending(queue)
+        if self._is_beside:
+            in_broker = backlog.records(runtime, self._broker_queues(queue))
+            records = heapq.merge(records, in_broker, key=lambda record: -record.priority)
+        return (QueuedJob.of(record, runtime) for record in records)
+
+    @property
+    def _is_beside(self) -> bool:
+        return self._runtime.broker is not Broker.STORAGE and not self.app.conf.task_always_eager
+
+    def _broker_queues(self, queue: str | None) -> list[str]:
+        return self._runtime.known_queues() if queue is None else [queue]
 
     def get(self, id: str) -> QueuedJob | None:
         """A job that is waiting, running or failed. A completed one is no longer stored."""
@@ -150,6 +244,11 @@ class JobQueue:
             f"{method}() needs a Listable storage, which {type(storage).__name__} is not; "
             "pending_count() and failed() work on every storage"
         )
+
+
+def _queues(value: Queues) -> list[str] | None:
+    names = value.split(",") if isinstance(value, str) else value
+    return None if names is None else [parsing.label("queue", name) for name in names]
 
 
 def _filter(what: str, value: Any) -> str | None:

@@ -21,7 +21,7 @@ class QueuedJob:
     name: str
     queue: str
     priority: int
-    #: "scheduled", "ready", "running", "failed" or "cancelled"
+    #: "scheduled", "blocked", "ready", "running", "failed" or "cancelled"
     state: str
     #: Attempts that have ended.
     attempts: int
@@ -48,6 +48,14 @@ class QueuedJob:
             record,
             runtime,
         )
+
+    @classmethod
+    def in_hand(cls, record: Record, runtime: Runtime, args: Any, kwargs: Any) -> "QueuedJob":
+        """For a worker, which has the arguments and may not have the message."""
+        job = cls.of(record, runtime)
+        if args is not None:
+            vars(job)["_payload"] = args, kwargs, {}
+        return job
 
     @cached_property
     def max_attempts(self) -> int | None:

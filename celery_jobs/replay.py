@@ -1,6 +1,7 @@
 """Puts a failed job back in its queue."""
 
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from celery import states
@@ -8,41 +9,78 @@ from celery.backends.base import DisabledBackend
 from celery.backends.rpc import RPCBackend
 
 from celery_jobs.errors import ChordFailed, DecryptionError, UnreadableMessage
-from celery_jobs.queued_job import QueuedJob
+from celery_jobs.result_store import StorageBackend
 from celery_jobs.runtime import Runtime
 from celery_jobs.storage import Record
 from celery_jobs.transport.wire import ALONE_PROPERTY, Wire
 
 
-def replay(record: Record, runtime: Runtime, alone: bool) -> bool:
-    """Return False if someone else has retried or deleted it meanwhile."""
+def replay(
+    records: Sequence[Record], runtime: Runtime, alone: bool, *, skip_chords: bool = False
+) -> tuple[int, int]:
+    """Return how many were retried, and how many were skipped as members of a failed chord.
+
+    A job that someone else has retried or deleted meanwhile is in neither count.
+    """
+    fresh = []
+    results: defaultdict[Any, list[str]] = defaultdict(list)
+    for record in records:
+        task = runtime.app.tasks.get(record.name)
+        backend = task.backend if task else runtime.app.backend
+        try:
+            message, ids = _afresh(record, runtime, backend, alone)
+        except ChordFailed:
+            if not skip_chords:
+                raise
+        else:
+            fresh.append(record._replace(message=message))
+            results[backend] += ids
+    # First, or a quick worker's new result could be the one that is cleared.
+    for backend, ids in results.items():
+        _forget_failures(backend, ids)
+    retried = runtime.storage.retry(fresh) if fresh else 0
+    runtime.wake_runners()
+    return retried, len(records) - len(fresh)
+
+
+def _afresh(record: Record, runtime: Runtime, backend: Any, alone: bool) -> tuple[bytes, list[str]]:
+    """Its message for the retry, and the ids of the results that its failure has set."""
     try:
         wire = Wire.unpack(record.message)
     except UnreadableMessage:  # Perhaps a newer release wrote it, and a newer worker can run it.
-        return bool(runtime.storage.retry([record]))
-    job = QueuedJob.of(record, runtime)
-    canvas = job._payload[2] if job._payload else {}
-    task = runtime.app.tasks.get(record.name)
-    backend = task.backend if task else runtime.app.backend
+        return record.message, [record.id]
+    try:
+        canvas = wire.payload(runtime.settings.keyring, runtime.accept)[2]
+    except Exception:  # A serializer may raise anything.
+        canvas = None
     if alone:
         wire.properties[ALONE_PROPERTY] = True
-    elif not wire.properties.get(ALONE_PROPERTY) and _chord_has_failed(job, wire, canvas, backend):
+    elif not wire.properties.get(ALONE_PROPERTY) and _chord_has_failed(
+        record, wire, canvas, backend
+    ):
         raise ChordFailed(
             f"Job {record.id} belongs to a chord that has already failed, and whose body will not "
             "run; dispatch the chord again, or pass alone=True to run just this job"
         )
-    # First, or a quick worker's new result could be the one that is cleared.
-    for task_id in (record.id, *_later_ids(canvas.get("chain") or ())):
-        if _has_failed(backend, task_id):
-            backend.forget(task_id)
+    changed = alone or wire.headers.pop("expires", None)
     wire.headers["expires"] = None
-    return bool(runtime.storage.retry([record._replace(message=wire.pack())]))
+    later = _later_ids((canvas or {}).get("chain") or ())
+    return wire.pack() if changed else record.message, [record.id, *later]
 
 
-def _chord_has_failed(job: QueuedJob, wire: Wire, canvas: dict[str, Any], backend: Any) -> bool:
+def _forget_failures(backend: Any, ids: list[str]) -> None:
+    if isinstance(backend, StorageBackend):
+        backend.forget_failures(ids)
+    else:
+        for task_id in ids:
+            if _has_failed(backend, task_id):
+                backend.forget(task_id)
+
+
+def _chord_has_failed(job: Record, wire: Wire, canvas: dict[str, Any] | None, backend: Any) -> bool:
     # A message that was refused never ran, so its chord has not heard of it.
     ran = job.attempts > 0
-    if job._payload is None:
+    if canvas is None:
         return ran and bool(wire.headers.get("group"))
     steps = [canvas, *(step.get("options") or {} for step in canvas.get("chain") or ())]
     body = next((step["chord"] for step in steps if step.get("chord")), None)

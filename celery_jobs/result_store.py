@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
+from celery import states
 from celery.backends.base import KeyValueStoreBackend
 from celery.canvas import maybe_signature
 from celery.exceptions import ChordError
@@ -13,7 +14,7 @@ from kombu.utils.encoding import ensure_bytes
 from celery_jobs.errors import ConfigurationError
 from celery_jobs.lifecycle.attempt import current_attempt, outlast_outage
 from celery_jobs.runtime import runtime_of
-from celery_jobs.storage import ValueStore
+from celery_jobs.storage import Change, Coordinator, ValueStore
 
 logger = logging.getLogger(__name__)
 
@@ -51,6 +52,21 @@ class StorageBackend(KeyValueStoreBackend):  # type: ignore[misc]
 
     def delete(self, key: str) -> None:
         self._use(lambda store: store.delete_value(key))
+
+    def forget_failures(self, task_ids: Sequence[str]) -> None:
+        """Delete the results that are not successes, in one write."""
+        keys = [self.get_key_for_task(task_id) for task_id in task_ids]
+        found = zip(keys, self.mget(keys), strict=True)
+        failed = [
+            k
+            for k, value in found
+            if value and self.decode(value)["status"] in states.EXCEPTION_STATES
+        ]
+        if isinstance(storage := runtime_of(self.app).storage, Coordinator) and failed:
+            storage.commit(Change(values=dict.fromkeys(failed, (None, None))))
+        else:
+            for key in failed:
+                self.delete(key)
 
     def wait_for(self, task_id: str, timeout: Any = None, interval: Any = None, **kw: Any) -> Any:
         return super().wait_for(task_id, timeout, min(interval or 1, POLL_SECONDS), **kw)

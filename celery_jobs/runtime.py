@@ -3,15 +3,20 @@
 import re
 import threading
 import weakref
+from collections.abc import Callable
 from enum import Enum
 from functools import cached_property
 from typing import Any
 
 from celery import _state
+from celery.app.routes import MapRoute
 from kombu.serialization import prepare_accept_content
 
 from celery_jobs.encryption.policy import Policy
 from celery_jobs.errors import ConfigurationError
+from celery_jobs.flow.ledger import coordinator
+from celery_jobs.flow.names import load_salt
+from celery_jobs.lifecycle.audience import Audience
 from celery_jobs.settings import Settings
 from celery_jobs.storage import Storage, open_storage
 from celery_jobs.storage.sqlite import SQLiteStorage
@@ -43,7 +48,10 @@ class Runtime:
         self.given_storage = storage
         self._storage: Storage | None = None
         self._in_memory = SQLiteStorage(None)
-        self._resolving = threading.Lock()
+        self._salts: dict[Storage, bytes] = {}
+        self._resolving = threading.RLock()
+        #: Called after each write of new jobs, for runners whose storage has no wake-ups.
+        self.on_dispatch: list[Callable[[], None]] = []
         _installed.append(weakref.ref(self, _installed.remove))
 
     @cached_property
@@ -99,15 +107,47 @@ class Runtime:
                     "The jobs+…:// broker URL names one storage, and jobs_database_url or "
                     'install(storage=…) another; remove one, or set broker_url = "jobs://"'
                 )
-            return open_storage(url, timeout)
+            return open_storage(url, timeout, self._broker_options())
         if named:
             return named if isinstance(named, Storage) else open_storage(named, timeout)
+        if self.broker is Broker.REDIS:
+            tls = self.app.connection_for_write().ssl  # Which may come from the URL's query.
+            return open_storage(self.broker_url, timeout, {**self._broker_options(), "ssl": tls})
         if self.broker is Broker.MEMORY:
             return self._in_memory
         raise ConfigurationError(
             "This app has no storage for jobs; set jobs_database_url, or use a broker URL such as "
             "jobs+sqlite:///jobs.db"
         )
+
+    def _broker_options(self) -> dict[str, Any]:
+        return {"ssl": self.app.conf.broker_use_ssl, **self.app.conf.broker_transport_options}
+
+    def wake_runners(self) -> None:
+        for wake in self.on_dispatch:
+            wake()
+
+    def known_queues(self) -> list[str]:
+        """The queues that the app's settings and tasks name."""
+        amqp = self.app.amqp
+        routed = (
+            amqp.router.route({"queue": getattr(task, "queue", None)}, name).get("queue")
+            for name, task in self.app.tasks.items()
+            if all(isinstance(route, MapRoute) for route in amqp.routes)
+        )
+        return list(dict.fromkeys([*(queue.name for queue in routed if queue), *amqp.queues]))
+
+    @property
+    def flow_salt(self) -> bytes:
+        if (storage := self.storage) not in self._salts:
+            self._salts[storage] = load_salt(
+                coordinator(storage, "A flow rule"), self.settings.keyring
+            )
+        return self._salts[storage]
+
+    @cached_property
+    def audience(self) -> Audience:
+        return Audience(lambda: self.storage, self.settings.keyring)
 
 
 def find_runtime(app: Any) -> Runtime | None:

@@ -18,6 +18,8 @@ DEFAULTS: dict[str, Any] = {
     "jobs_key": None,
     "jobs_encryption": "require",
     "jobs_encrypt_tasks": {},
+    "jobs_middleware": (),
+    "jobs_async_concurrency": 50,
 }
 MODES = ("read", "write", "require")
 
@@ -32,6 +34,8 @@ class Settings:
     keyring: Keyring
     encryption: str
     encrypt_tasks: Mapping[str, bool]
+    middleware: tuple[Any, ...]
+    async_concurrency: int
 
     def __repr__(self) -> str:
         return "<Settings>"  # The URL may hold a password.
@@ -52,6 +56,10 @@ class Settings:
             keyring=_keyring(given["jobs_key"]),
             encryption=_mode(given["jobs_encryption"]),
             encrypt_tasks=_patterns(given["jobs_encrypt_tasks"]),
+            middleware=parsing.middleware("jobs_middleware", given["jobs_middleware"]),
+            async_concurrency=parsing.integer(
+                "jobs_async_concurrency", given["jobs_async_concurrency"], 1, 500
+            ),
         )
 
 

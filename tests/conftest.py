@@ -1,4 +1,5 @@
 import os
+import re
 import zlib
 
 import pytest
@@ -25,9 +26,11 @@ def pytest_addoption(parser):
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
     """The full matrix takes too long for everyday use, so each test runs on one combination."""
+    # A test that picks the threads or solo pool would be the same on both pools of processes.
+    items[:] = [item for item in items if not re.search(r"/jobs\b.*(threads|solo)", item.name)]
     if config.getoption("--all"):
         return
-    axes, groups = ("anywhere", "each_storage", "beside", "pool"), {}
+    axes, groups = ("anywhere", "each_storage", "beside", "own_pool", "pool"), {}
     for item in items:
         spec = getattr(item, "callspec", None)
         rest = spec and repr([spec.params[name] for name in spec.params if name not in axes])

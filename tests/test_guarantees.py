@@ -5,7 +5,6 @@ import time
 from collections import Counter
 
 import psutil
-import pytest
 
 from celery_jobs import dispatch, dispatch_many
 from tests.support.shop import Act, Limited, Once
@@ -196,8 +195,3 @@ def test_waiting_jobs_take_no_worker_memory(anywhere):
     anywhere.ended("now")
     assert psutil.Process(worker.pid).memory_info().rss - before < 10 * 2**20  # Of 30 MB waiting.
     assert anywhere.jobs.pending_count() == 3000
-
-
-@pytest.fixture(params=["prefork", "threads", "solo"])
-def pool(request):
-    return request.param

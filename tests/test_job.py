@@ -32,7 +32,7 @@ def run_out(site, signature):
         job = site.jobs.get(result.id)
         waits.append(round((job.available_at - job.errors[-1].time).total_seconds()))
         storage._database.write(
-            lambda db: db.execute("UPDATE celery_jobs SET deadline = 0"), durable=False
+            lambda db: db.execute("UPDATE celery_jobs SET deadline = 0 * deadline"), durable=False
         )
     return site.jobs.get(result.id).attempts, waits
 

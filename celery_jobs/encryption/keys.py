@@ -54,6 +54,11 @@ class Keyring:
     def first(self) -> Key:
         return self._keys[self.ids[0]]
 
+    def only(self, key_id: bytes) -> "Keyring":
+        ring = Keyring([])
+        ring._keys, ring.ids = {key_id: self._keys[key_id]}, [key_id]
+        return ring
+
     def find(self, key_id: bytes) -> Key:
         if key_id not in self._keys:
             lack = "QUEUE_KEY does not hold that key" if self else "QUEUE_KEY is not set"

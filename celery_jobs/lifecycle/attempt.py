@@ -2,13 +2,13 @@
 
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from celery_jobs.errors import QueueUnavailable
-from celery_jobs.storage import NewJob
+from celery_jobs.storage import NewJob, Record
 
 logger = logging.getLogger(__name__)
 
@@ -23,18 +23,34 @@ class Attempt:
     secret: bool = False
     #: The errors of the attempts before it.
     history: str = ""
+    #: None for a plain task from a broker, and in eager mode.
+    job: Record | None = None
     eager: bool = False
 
+    #: Set as a Job's own code begins: its task and Celery's request.
+    task: Any = None
+    request: Any = None
+    #: Its `JobContext`, once someone has asked for it.
+    context: Any = None
     #: Whether the Job's own code has returned, and only Celery's follow-up work is left.
     returned: bool = False
     #: The wait before the next attempt, once `Job.retry` has asked for one.
     retry_in: float | None = None
     #: The message for that attempt, where `Job.retry` changed it.
     replacement: NewJob | None = None
+    #: Whether that wait comes from `Release`, and so spends no attempt.
+    released: bool = False
+    expired: bool = False
     #: What ended it, as raised: Celery swaps an exception that it cannot pickle for another.
     error: BaseException | None = None
+    #: Whether the job's code let that error escape, which is what `max_exceptions` counts.
+    unhandled: bool = False
+    #: Whether the job reported its failure by a return value, so that `error` is made up.
+    reported: bool = False
     #: An exception that `Job.retry` has given up on, and that autoretry must not try again.
     given_up: BaseException | None = None
+    #: For a bulk Job: the ids that its handler says succeeded.
+    succeeded: Container[str] = ()
 
 
 current_attempt: ContextVar[Attempt | None] = ContextVar("celery_jobs.attempt", default=None)

@@ -1,17 +1,62 @@
-"""Failed jobs under `task_always_eager`, where there is no message and no worker."""
+"""Jobs under `.apply()` and `task_always_eager`, where there is no message and no worker."""
 
 import logging
+from collections.abc import Callable
 from typing import Any
 
+from celery.exceptions import Retry
 from kombu import serialization
 from kombu.utils.encoding import ensure_bytes
 
 from celery_jobs.lifecycle import history
-from celery_jobs.lifecycle.attempt import current_attempt
+from celery_jobs.lifecycle.attempt import Attempt, current_attempt
+from celery_jobs.lifecycle.context import call_failed_hook, context
+from celery_jobs.lifecycle.finish import as_failed
 from celery_jobs.runtime import Runtime
 from celery_jobs.transport.wire import Wire
 
 logger = logging.getLogger(__name__)
+
+
+def apply(task: Any, celery_apply: Callable[..., Any], args: Any, options: dict[str, Any]) -> Any:
+    """Celery calls this again, from inside, for each retry."""
+    outer = current_attempt.get()
+    attempt = Attempt(options.get("task_id") or "", secret=bool(outer and outer.secret), eager=True)
+    if outer and outer.eager and outer.id == attempt.id and outer.error is not None:
+        line = history.entry(outer.error, "", None, unhandled=outer.unhandled)
+        attempt.history = history.extend(outer.history, line)
+        _fire(outer, "retry")
+    token = current_attempt.set(attempt)
+    try:
+        result = celery_apply(*args, **options)
+        if attempt.retry_in is None and not attempt.expired:
+            _conclude(attempt, result.result if result.failed() else None)
+        return result
+    except Retry as retry:  # Under task_eager_propagates, Celery stops at the first retry.
+        if retry.sig is None or retry.sig.id != attempt.id:
+            raise
+        return retry.sig.apply(throw=True)
+    except Exception as error:
+        if attempt.retry_in is None:
+            _conclude(attempt, error)
+        raise
+    finally:
+        current_attempt.reset(token)
+
+
+def _fire(attempt: Attempt, kind: str) -> None:
+    if attempt.context:
+        attempt.context._fire(kind)
+
+
+def _conclude(attempt: Attempt, error: BaseException | None) -> None:
+    attempt.error = error
+    _fire(attempt, "completed" if error is None else "failed")
+    if error is not None and attempt.task and attempt.task.has_failed_hook:
+        job, request = context().job._record, attempt.request
+        job = job._replace(attempts=job.attempts + 1)
+        line = history.entry(error, job.id, None)
+        call_failed_hook(attempt.task, job, line, error, request.args, request.kwargs)
 
 
 def keep_failure(runtime: Runtime, request: Any, exc: BaseException) -> None:
@@ -32,7 +77,5 @@ def keep_failure(runtime: Runtime, request: Any, exc: BaseException) -> None:
     job = wire.job(app.conf.task_default_queue, priority if type(priority) is int else 0, app)
     earlier = attempt.history if attempt and attempt.id == request.id else ""
     errors = history.extend(earlier, history.entry(exc, job.id, None))
-    runtime.storage.push(
-        [job._replace(state="failed", attempts=request.retries + 1, errors=errors, prunable=plain)]
-    )
+    runtime.storage.push([as_failed(job, request.retries + 1, errors, prunable=plain)])
     runtime.storage.flush(keep=keep)

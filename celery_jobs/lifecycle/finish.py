@@ -1,6 +1,6 @@
 """The finishing step: however an attempt ended, it becomes one outcome for the storage."""
 
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from celery_jobs.lifecycle import history
 from celery_jobs.storage import NewJob, Outcome, Record
@@ -12,21 +12,64 @@ class Ending(NamedTuple):
     - dropped: it was cancelled, or it expired.
     - retry, failed: the attempt is spent.
     - refused: its message cannot be run. It joins the failed jobs with no attempt spent.
-    - deferred: it began, but goes back with no attempt spent (a shutdown, `Reject(requeue=True)`).
+    - released: it asked to go back, with no attempt spent (`Release`, `Reject(requeue=True)`).
+    - deferred: it began, and was stopped through no fault of its own, as by a cold shutdown.
     - skipped: it never began.
+    - parked: a flow rule has already put it back to wait.
     """
 
-    kind: Literal["completed", "dropped", "retry", "failed", "refused", "deferred", "skipped"]
+    kind: Literal[
+        "completed",
+        "dropped",
+        "retry",
+        "failed",
+        "refused",
+        "released",
+        "deferred",
+        "skipped",
+        "parked",
+    ]
     #: One line for the job's history.
     error: str = ""
     delay: float = 0.0
     replacement: NewJob | None = None
+    #: For one call of a bulk Job's handler: how each job in it ended, by key.
+    members: "dict[int, Ending] | None" = None
+
+    @property
+    def fate(self) -> str:
+        """Where it leaves the job: "completed", "dropped", "failed" or "waiting"."""
+        kind = "failed" if self.kind == "refused" else self.kind
+        return kind if kind in ("completed", "dropped", "failed") else "waiting"
 
 
 COMPLETED = Ending("completed")
 DROPPED = Ending("dropped")
+RELEASED = Ending("released")
 DEFERRED = Ending("deferred")
+PARKED = Ending("parked")
 SKIPPED = Ending("skipped")
+
+
+def after_failure(
+    task: Any, job: Record, exc: BaseException, error: str, unhandled: bool = False
+) -> Ending:
+    """For a Job's failure that `Job.retry` never saw: a crash, or one job of a bulk call."""
+    number = job.attempts + 1
+    if (
+        isinstance(exc, task.never_retried)
+        or not task.retry_rule.allows_after(number)
+        or (
+            unhandled
+            and (
+                task.has_raised_enough(job.errors, job.attempts)
+                or not isinstance(exc, task.retried)
+            )
+        )
+    ):
+        return Ending("failed", error)
+    # A job whose worker died has already waited out a lease.
+    return Ending("retry", error, 0.0 if job.started else task.wait_after(number, exc))
 
 
 def outcome_of(job: Record, ending: Ending, *, once: bool = False, plain: bool = False) -> Outcome:
@@ -46,4 +89,12 @@ def outcome_of(job: Record, ending: Ending, *, once: bool = False, plain: bool =
         replacement=ending.replacement,
         prunable=plain and kind == "failed",
         error=history.type_of(ending.error),
+    )
+
+
+def as_failed(job: NewJob, attempts: int, errors: str, *, prunable: bool) -> NewJob:
+    """For a failure of something that the storage does not hold yet."""
+    error = history.type_of(errors.splitlines()[-1])
+    return job._replace(
+        state="failed", delay=0.0, attempts=attempts, errors=errors, prunable=prunable, error=error
     )

@@ -30,7 +30,12 @@ class AttemptError:
 
 
 def entry(
-    exc: BaseException, job_id: str, keyring: Keyring | None, trace: str | None = None
+    exc: BaseException,
+    job_id: str,
+    keyring: Keyring | None,
+    trace: str | None = None,
+    *,
+    unhandled: bool = False,
 ) -> str:
     """The line for one error. With a keyring, only its type and time stay readable."""
     try:
@@ -46,7 +51,13 @@ def entry(
     if keyring:
         label = envelope.Label("error", job_id)
         text = {"sealed": envelope.seal_text(keyring, label, json.dumps(text).encode())}
-    return json.dumps({"type": type(exc).__name__, "time": time.time(), **text}) + "\n"
+    facts = {"type": type(exc).__name__, "time": time.time(), "unhandled": unhandled}
+    return json.dumps(facts | text) + "\n"
+
+
+def count_unhandled(history: str, attempts: int) -> int:
+    """Among the last `attempts` errors: older ones are from before a retry by hand."""
+    return sum('"unhandled": true' in line[:400] for line in history.splitlines()[::-1][:attempts])
 
 
 def type_of(line: str) -> str:

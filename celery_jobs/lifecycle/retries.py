@@ -18,6 +18,18 @@ _WAITS = (
     "default_retry_delay",
     "retry_kwargs['countdown']",
 )
+#: Those whose misspelling would silently leave a job less protected than its author thinks.
+JOB_OPTIONS = {
+    "max_attempts",
+    "retry_delay",
+    "max_exceptions",
+    "after_commit",
+    "throttle",
+    "concurrency",
+    "minimum_count",
+    "update_interval",
+    "middleware",
+}
 #: Celery options under which a job could be lost, or run again without being counted.
 FIXED_OPTIONS = {
     "acks_late": True,
@@ -97,9 +109,14 @@ def _delay(what: str, name: str, value: Any) -> float | tuple[float, ...]:
 
 
 def _check(owner: str, given: Mapping[str, Any]) -> None:
-    for name in given.keys() - {"max_attempts", "retry_delay"}:
-        if meant := parsing.closest(name, ("max_attempts", "retry_delay"), 0.9):
+    for name in given.keys() - JOB_OPTIONS:
+        meant = not inspect.isroutine(given[name]) and parsing.closest(name, JOB_OPTIONS, 0.9)
+        if meant and not name.startswith("_"):
             raise ConfigurationError(f"{owner}.{name} is not an option; did you mean {meant}?")
+    if given.get("timeout") is not None and (
+        limits := given.keys() & {"time_limit", "soft_time_limit"}
+    ):
+        raise _contradiction(owner, {name: given[name] for name in ("timeout", *limits)})
     for name in ("acks_late", "acks_on_failure_or_timeout", "acks_on_failure", "acks_on_timeout"):
         if given.get(name) is False:
             raise ConfigurationError(

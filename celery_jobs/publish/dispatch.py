@@ -1,19 +1,20 @@
 """Checks the options of `dispatch`, and applies them to a signature of any shape."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from datetime import datetime
 from typing import Any
 
 from celery import Task
 from celery.canvas import Signature, chunks, maybe_signature, xmap, xstarmap
-from kombu import Queue
-from kombu.utils.uuid import uuid
+from kombu import Connection, Queue
 
-from celery_jobs import parsing
+from celery_jobs import integrations, parsing
 from celery_jobs.errors import ConfigurationError
 from celery_jobs.job import Job
 from celery_jobs.publish import outbox, timing
+from celery_jobs.publish.job_sender import new_id
 from celery_jobs.runtime import Broker, Runtime
+from celery_jobs.storage import Storage, Transactional
 from celery_jobs.transport.wire import PRIORITY_PROPERTY
 
 #: Celery would store any other option as a message property, and a typo would go unnoticed.
@@ -31,6 +32,15 @@ class Dispatcher:
 
     def __init__(self, priority: Any, delay: Any, queue: Any, options: Mapping[str, Any]) -> None:
         self._options = {name: value for name, value in options.items() if value is not None}
+        self._after_commit = self._options.pop("after_commit", None)
+        #: Celery's option of the same name takes a connection to the broker.
+        self._connection = None
+        if not isinstance(self._options.get("connection"), Connection):
+            self._connection = self._options.pop("connection", None)
+        if self._after_commit and self._connection is not None:
+            raise ConfigurationError(
+                "connection= already ties the job to the commit; drop after_commit"
+            )
         _check(self._options)
         #: For each task of a canvas, and for those that run first.
         self._for_all: dict[str, Any] = {}
@@ -55,15 +65,38 @@ class Dispatcher:
             else:
                 self._for_first["countdown"] = parsing.seconds(name, value)
 
+    def send_all(self, signatures: Iterable[Signature], runtime: Runtime) -> list[Any]:
+        """If one of them is bad, none is stored."""
+        on_commit = integrations.transaction(self._after_commit) if self._after_commit else None
+        if runtime.app.conf.task_always_eager:
+            return [self._run_eagerly(signature, runtime, on_commit) for signature in signatures]
+        with outbox.gathered() as pile:
+            pile.on_commit = pile.on_commit or on_commit
+            pile.decided |= self._after_commit is not None or self._connection is not None
+            if self._connection is not None:
+                pile.storage = _within(runtime, self._connection)
+            results = [self._send(signature, runtime) for signature in signatures]
+        return [outbox.marked(result, pile.duplicates, runtime.app) for result in results]
+
     def send(self, signature: Signature, runtime: Runtime) -> Any:
+        if type(signature) is Signature and self._after_commit is None and self._connection is None:
+            return outbox.marked(self._send(signature, runtime), {}, runtime.app)
+        return self.send_all([signature], runtime)[0]
+
+    def _run_eagerly(self, signature: Signature, runtime: Runtime, on_commit: Any) -> Any:
+        if not on_commit:
+            return outbox.marked(self._send(signature, runtime), {}, runtime.app)
+        copy = signature.clone()
+        result = copy.freeze(self._options.get("task_id"))
+        on_commit(lambda: self._send(copy, runtime))
+        return outbox.marked(result, {}, runtime.app)
+
+    def _send(self, signature: Signature, runtime: Runtime) -> Any:
         if type(signature) is not Signature:
-            if runtime.app.conf.task_always_eager:
-                return self._prepared(signature, runtime, True).apply_async(**self._options)
-            with outbox.gathered():
-                return self._prepared(signature, runtime, True).apply_async(**self._options)
+            return self._prepared(signature, runtime, True).apply_async(**self._options)
         self._check_priority(signature, runtime)
         options = {**signature.options, **self._options, **self._for_all, **self._for_first}
-        task_id = options["task_id"] = options.get("task_id") or uuid()
+        task_id = options["task_id"] = options.get("task_id") or new_id()
         # Not Signature.apply_async, which would let the signature's own eta beat `delay`.
         result = signature._apply_async(signature.args, signature.kwargs, **options)
         # Some projects' apply_async returns nothing.
@@ -108,6 +141,15 @@ class Dispatcher:
             )
 
 
+def _within(runtime: Runtime, connection: Any) -> Storage:
+    if not isinstance(storage := runtime.lasting_storage, Transactional):
+        raise ConfigurationError(
+            "connection= needs the jobs to be stored in that same PostgreSQL database; use "
+            "after_commit=True instead"
+        )
+    return storage.within(integrations.driver_connection(connection))
+
+
 def as_signature(value: Any) -> Signature:
     if isinstance(value, Signature):
         return value
@@ -121,7 +163,9 @@ def as_signature(value: Any) -> Signature:
 
 def _check(options: dict[str, Any]) -> None:
     for name in options.keys() - APPLY_ASYNC_OPTIONS:
-        meant = parsing.closest(name, {*APPLY_ASYNC_OPTIONS, "priority", "delay", "queue"}, 0.75)
+        meant = parsing.closest(
+            name, {*APPLY_ASYNC_OPTIONS, "priority", "delay", "queue", "after_commit"}, 0.75
+        )
         fix = f"did you mean {meant}?" if meant else "arguments go in .s(…), options on the Job"
         raise ConfigurationError(f"dispatch has no option {name!r}; {fix}")
     for name in ("time_limit", "soft_time_limit", "expires"):

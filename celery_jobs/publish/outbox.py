@@ -1,111 +1,161 @@
-"""Where the publish step puts a job that is bound for storage."""
+"""Where the publish step puts a job: stored at once, or kept back to be stored with others."""
 
 import pickle
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import partial
-from typing import IO
+from typing import IO, Any, Protocol
 
 from celery_jobs.errors import QueueUnavailable
+from celery_jobs.flow import engine
+from celery_jobs.flow.ledger import coordinator
 from celery_jobs.lifecycle.attempt import Attempt, current_attempt, outlast_outage
-from celery_jobs.storage import NewJob, Storage
+from celery_jobs.runtime import Runtime
+from celery_jobs.storage import NewJob
 
 CHUNK_JOBS = 1000
 CHUNK_BYTES = 8 * 1024 * 1024
 
-Sink = Callable[[Storage, NewJob], None]
-_sink: ContextVar[Sink | None] = ContextVar("celery_jobs.sink", default=None)
+
+class Target(Protocol):
+    """A storage, or the outlet to a broker."""
+
+    def push(self, jobs: Sequence[NewJob]) -> None: ...
 
 
-def put(storage: Storage, job: NewJob) -> None:
-    if sink := _sink.get():
-        sink(storage, job)
+class Pile:
+    """Jobs that are kept back. All but the last chunk wait in a temporary file with no name."""
+
+    def __init__(self) -> None:
+        #: Set to store them only after a commit.
+        self.on_commit: Callable[[Callable[[], None]], None] | None = None
+        #: Whether the caller has said when to store them, which outranks `Job.after_commit`.
+        self.decided = False
+        #: A storage for all of them, even those bound for a broker. True: the usual one.
+        self.storage: Any = None
+        #: Set for a batch, whose members are stored even in eager mode.
+        self.in_batch = False
+        #: Once stored: by the id of each duplicate, the id of the job that it repeats.
+        self.duplicates: dict[str, str] = {}
+        self._runtimes: dict[Target, Runtime] = {}
+        self._spilled: list[Target] = []
+        self._file: IO[bytes] | None = None
+        self._last: dict[Target, list[NewJob]] = {}
+        self._bytes = 0
+
+    def add(self, runtime: Runtime, target: Target, job: NewJob) -> None:
+        self._runtimes[target] = runtime
+        chunk = self._last.setdefault(target, [])
+        if chunk and (len(chunk) >= CHUNK_JOBS or self._bytes >= CHUNK_BYTES):
+            self._file = self._file or tempfile.TemporaryFile()  # noqa: SIM115
+            pickle.dump([tuple(one) for one in chunk], self._file)
+            self._spilled.append(target)
+            chunk.clear()
+            self._bytes = 0
+        chunk.append(job)
+        self._bytes += len(job.message)
+
+    def __len__(self) -> int:
+        """In chunks."""
+        return len(self._spilled) + len(self._last)
+
+    def __bool__(self) -> bool:
+        return True
+
+    def chunks(self) -> Iterator[tuple[Target, list[NewJob]]]:
+        if self._file:
+            with self._file:
+                self._file.seek(0)
+                for target in self._spilled:
+                    yield target, list(map(NewJob._make, pickle.load(self._file)))
+        yield from self._last.items()
+
+    def store(self) -> None:
+        for target, chunk in self.chunks():
+            self.duplicates |= push(self._runtimes[target], target, chunk)
+
+    def close(self) -> None:
+        if self.on_commit:
+            self.on_commit(self.store)
+        else:
+            self.store()
+
+
+_pile: ContextVar[Pile | None] = ContextVar("celery_jobs.pile", default=None)
+current_pile = _pile.get
+
+
+def put(runtime: Runtime, target: Target, job: NewJob) -> None:
+    if pile := _pile.get():
+        pile.add(runtime, target, job)
     else:
-        _push(storage, [job])
+        push(runtime, target, [job])
 
 
-def is_diverted() -> bool:
-    return _sink.get() is not None
+def push(runtime: Runtime, target: Target, jobs: Sequence[NewJob]) -> dict[str, str]:
+    def write() -> dict[str, str]:
+        if any(job.ties for job in jobs):
+            return engine.store(coordinator(target, "A flow rule"), jobs)
+        target.push(jobs)
+        return {}
 
-
-def _push(storage: Storage, jobs: Sequence[NewJob]) -> None:
     attempt = current_attempt.get()
     try:
-        if attempt and attempt.returned and not attempt.eager:
-            outlast_outage(partial(storage.push, jobs))  # The next step of a chain, say.
-        else:
-            storage.push(jobs)
+        # After a Job has returned, this is the next step of its chain, which must not be lost.
+        patient = attempt and attempt.returned and not attempt.eager
+        duplicates = outlast_outage(write) if patient else write()
     except QueueUnavailable as error:
         error.id = jobs[0].id
         raise
+    runtime.wake_runners()
+    return duplicates
 
 
 @contextmanager
-def _diverted(sink: Sink) -> Iterator[None]:
-    token = _sink.set(sink)
+def onto(pile: Pile | None) -> Iterator[None]:
+    token = _pile.set(pile)
     try:
         yield
     finally:
-        _sink.reset(token)
+        _pile.reset(token)
 
 
 @contextmanager
-def capture(attempt: Attempt) -> Iterator[None]:
-    """Keep the message that `Task.retry` publishes, to be stored with the attempt's outcome."""
-
-    def keep(storage: Storage, job: NewJob) -> None:
-        if job.id == attempt.id:
-            attempt.replacement = job
-        else:  # Sent by a handler of the publish signals.
-            _push(storage, [job])
-
-    with _diverted(keep):
-        yield
-
-
-@contextmanager
-def gathered() -> Iterator[None]:
+def gathered() -> Iterator[Pile]:
     """Store the block's jobs in few writes once it has ended, and none of them if it raises.
 
-    All but the last chunk wait in a temporary file that has no name, so memory stays flat.
+    Inside another such block, they join that one's.
     """
-    if is_diverted():
-        yield
+    if outer := _pile.get():
+        yield outer
         return
-    with ExitStack() as files:
-        piles: dict[Storage, _Pile] = {}
-
-        def gather(storage: Storage, job: NewJob) -> None:
-            (piles.get(storage) or piles.setdefault(storage, _Pile(files))).add(job)
-
-        with _diverted(gather):
-            yield
-        for storage, pile in piles.items():
-            for chunk in pile.chunks():
-                _push(storage, chunk)
+    with onto(pile := Pile()):
+        yield pile
+    pile.close()
 
 
-class _Pile:
-    def __init__(self, files: ExitStack) -> None:
-        self._files = files
-        self._file: IO[bytes] | None = None
-        self._spilled = 0
-        self._jobs: list[NewJob] = []
-        self._bytes = 0
+class _Capture(Pile):
+    def __init__(self, attempt: Attempt) -> None:
+        super().__init__()
+        self._attempt, self.storage, self.decided = attempt, True, True
 
-    def add(self, job: NewJob) -> None:
-        if len(self._jobs) >= CHUNK_JOBS or self._bytes >= CHUNK_BYTES:
-            self._file = self._file or self._files.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
-            pickle.dump([tuple(job) for job in self._jobs], self._file)
-            self._jobs, self._bytes, self._spilled = [], 0, self._spilled + 1
-        self._jobs.append(job)
-        self._bytes += len(job.message)
+    def add(self, runtime: Runtime, target: Target, job: NewJob) -> None:
+        if job.id == self._attempt.id:
+            self._attempt.replacement = job
+        else:  # Sent by a handler of the publish signals.
+            push(runtime, target, [job])
 
-    def chunks(self) -> Iterator[list[NewJob]]:
-        if self._file:
-            self._file.seek(0)
-            for _ in range(self._spilled):
-                yield list(map(NewJob._make, pickle.load(self._file)))
-        yield self._jobs
+
+def capture(attempt: Attempt) -> Any:
+    """Keep the message that `Task.retry` publishes, to be stored with the attempt's outcome."""
+    return onto(_Capture(attempt))
+
+
+def marked(result: Any, duplicates: dict[str, str], app: Any) -> Any:
+    """The result to give the caller: for a duplicate, that of the job that it repeats."""
+    twin = duplicates.get(result.id)
+    if twin:
+        result = app.AsyncResult(twin)
+    result.duplicate = bool(twin) or getattr(result, "duplicate", False)
+    return result

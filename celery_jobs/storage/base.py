@@ -110,6 +110,10 @@ class Listable(ABC):
         """The last job that was pushed with this id, in any state."""
 
     @abstractmethod
+    def fetch(self, keys: list[int]) -> Iterable[Record]:
+        """The jobs with these keys, in any order."""
+
+    @abstractmethod
     def cancel(self, ids: Sequence[str]) -> None:
         """Mark the unfinished jobs with these ids as cancelled, and the waiting ones as ready.
 

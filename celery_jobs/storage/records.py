@@ -6,6 +6,8 @@ from typing import Literal, NamedTuple
 
 #: Jobs use -100 to 100. A plain task may bring any priority that RabbitMQ allows.
 MAX_PRIORITY = 255
+#: A storage may end a claim early once its messages add up to more than this.
+CLAIM_BYTES = 32 * 1024 * 1024
 
 State = Literal["scheduled", "blocked", "ready", "running", "failed"]
 WAITING: tuple[State, ...] = ("ready", "scheduled", "blocked")

@@ -136,9 +136,9 @@ class Channel(StdChannel):  # type: ignore[misc]
         self.next_turn = 0.0
         pump.ring()
 
-    def open_feed(self) -> Feed:
+    def open_feed(self, kind: Callable[..., Feed] = Feed) -> Feed:
         if self.feed is None:
-            self.feed = Feed(self.connection.pump, self._deliver)
+            self.feed = kind(self.connection.pump, self._deliver)
             self.feed.prefetch = self._prefetch
         return self.feed
 

@@ -7,13 +7,16 @@ loop. The same thread waits out a storage outage, so that the loop never has to.
 import logging
 import threading
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import TypeVar
 
 from celery_jobs.errors import QueueUnavailable
-from celery_jobs.storage import Claim, Demand, NewJob, Outcome, Record, Storage
+from celery_jobs.flow import engine
+from celery_jobs.flow.ledger import coordinator
+from celery_jobs.storage import Change, Claim, Demand, NewJob, Outcome, Record, Storage, Wake
+from celery_jobs.transport.meter import Meter
 
 logger = logging.getLogger(__name__)
 
@@ -22,22 +25,33 @@ T = TypeVar("T")
 TICK_SECONDS = 0.05
 OUTAGE_TICK_SECONDS = 0.25
 IDLE_SECONDS = 1.0
+#: How long the first job of a line may sit in a prefetch before the next one is woken.
+STEP_ASIDE_SECONDS = 0.2
 
 
 class Claims:
     def __init__(self, storage: Storage, lease: float, task_failures: int) -> None:
         self.storage, self.lease, self.task_failures = storage, lease, task_failures
         #: Claimed, with no outcome yet.
-        self.open: set[Claim] = set()
+        self.open: dict[Claim, Record] = {}
         #: Those that are in a pool's hands, and must outlive a lost connection.
         self.pinned: set[Claim] = set()
+        #: Those that ride along in a bulk call, and take no room in the prefetch.
+        self.riding: set[Claim] = set()
+        #: Those that others wait behind in a line, until they start: since when.
+        self.fronts: dict[Claim, float] = {}
         self.lost: set[Claim] = set()
+        self.paused: set[str] = set()
+        self.meter = Meter()
+        #: By queue: jobs that have ended since it was last empty.
+        self.processed: Counter[str] = Counter()
         self.down = False
         #: Called, from any thread, when there may be a reason to claim.
         self.on_change: Callable[[], None] = lambda: None
 
         self._leased: set[Claim] = set()
         self._outcomes: deque[Outcome] = deque()
+        self._tied: deque[engine.Finished] = deque()
         self._starts: deque[Claim] = deque()
         self._failures: deque[NewJob] = deque(maxlen=task_failures)
         self._prune = False
@@ -47,37 +61,65 @@ class Claims:
         self._last_contact = self._renewed = time.monotonic()
         self._reap_from = 0.0
 
+    def __len__(self) -> int:
+        """How much of the prefetch is in use."""
+        return len(self.open) - len(self.riding)
+
+    def __bool__(self) -> bool:
+        return True
+
     def take(
         self, queues: Sequence[str], limit: int, min_priority: int, reap: bool
     ) -> list[Record]:
         """Store the waiting outcomes and claim more, in one round trip."""
         with self._writing, self.contact():
+            if self._tied:
+                self._finish_tied()
             reap = reap and time.monotonic() >= self._reap_from
             demand = Demand(queues, limit, self.lease, reap, min_priority)
             jobs = self._with_outcomes(lambda done: self.storage.finish_and_claim(done, demand))
-            if jobs:
-                if not self._leased:
-                    self._renewed = time.monotonic()
-                claims = [job.claim for job in jobs]
-                self.open.update(claims)
-                self._leased.update(claims)
-        if jobs:
-            self._start_keeper()
+            self.hold(jobs)
+        self.fronts.update({job.claim: self._last_contact for job in jobs if job.line})
         return jobs
 
-    def settle(self, outcome: Outcome, *, urgent: bool = False) -> None:
-        """The first outcome of a claim counts. `urgent` stores it before returning, if possible."""
-        try:
-            self.open.remove(outcome.claim)
-        except KeyError:
-            return
-        self.pinned.discard(outcome.claim)
-        if outcome.prunable and not self.task_failures:
-            outcome = Outcome(outcome.claim, "complete")
+    def hold(self, jobs: Sequence[Record]) -> None:
+        """Look after jobs that have just been claimed."""
+        if jobs:
+            if not self._leased:
+                self._renewed = time.monotonic()
+            claimed = {job.claim: job for job in jobs}
+            self.open.update(claimed)
+            self._leased.update(claimed)
+            self.meter.claimed(jobs)
+            self._start_keeper()
+
+    def settle(self, outcome: Outcome, tied: engine.Finished | None = None) -> None:
+        """The first outcome of a claim counts. `tied` is for a job under flow rules."""
+        if self._close(outcome.claim):
+            if outcome.prunable and not self.task_failures:
+                outcome = Outcome(outcome.claim, "complete")
+            if tied:
+                self._tied.append(tied)
+            else:
+                self._outcomes.append(outcome)
+            self.on_change()
+
+    def settle_other(self, outcome: Outcome) -> None:
+        """For a claim that a child of this process made."""
         self._outcomes.append(outcome)
-        if urgent:
-            self.try_flush()
+
+    def forget(self, claim: Claim) -> None:
+        """For a claim that has ended in the storage already."""
+        self._close(claim)
+        self._leased.discard(claim)
         self.on_change()
+
+    def _close(self, claim: Claim) -> bool:
+        self.pinned.discard(claim)
+        if self.riding or self.fronts:
+            self.riding.discard(claim)
+            self.fronts.pop(claim, None)
+        return self.open.pop(claim, None) is not None
 
     def note_start(self, claim: Claim) -> None:
         """Put a start on record soon, unless the job has ended by then."""
@@ -89,7 +131,7 @@ class Claims:
         self.try_flush()
 
     def release(self, *, pinned_too: bool = False) -> None:
-        for claim in sorted(self.open - (set() if pinned_too else self.pinned)):
+        for claim in sorted(self.open.copy().keys() - (set() if pinned_too else self.pinned)):
             self.settle(Outcome(claim, "release"))
 
     def try_flush(self) -> None:
@@ -98,11 +140,13 @@ class Claims:
                 self.flush()
 
     def flush(self) -> None:
-        if not (self._outcomes or self._starts or self._failures or self._prune):
+        if not (self._outcomes or self._tied or self._starts or self._failures or self._prune):
             return
         with self._writing, self.contact():
             if self._outcomes:
                 self._with_outcomes(self.storage.finish)
+            if self._tied:
+                self._finish_tied()
             with _taken(self._starts) as starts:
                 if running := [claim for claim in starts if claim in self.open]:
                     self.storage.renew(running, self.lease, started=True)
@@ -114,14 +158,29 @@ class Claims:
                 self.storage.flush(keep=self.task_failures)
                 self._prune = False
 
+    def close(self) -> None:
+        """Give back every claim, and store all that waits. Raises if the storage is down."""
+        self.release(pinned_too=True)
+        self.flush()
+        with self._writing, self.contact():
+            self.meter.flush(self.storage)
+
     def _with_outcomes(self, write: Callable[[list[Outcome]], T]) -> T:
         with _taken(self._outcomes) as outcomes:
             result = write(outcomes)
-        for outcome in outcomes:
-            self._leased.discard(outcome.claim)
-            self.lost.discard(outcome.claim)
-            self._prune |= outcome.prunable
+        self._stored(outcomes)
         return result
+
+    def _finish_tied(self) -> None:
+        with _taken(self._tied) as finished:
+            engine.finish(coordinator(self.storage, "A flow rule"), finished)
+        self._stored([one.outcome for one in finished])
+
+    def _stored(self, outcomes: list[Outcome]) -> None:
+        claims = [outcome.claim for outcome in outcomes]
+        self._leased.difference_update(claims)
+        self.lost.difference_update(claims)
+        self._prune = self._prune or any([outcome.prunable for outcome in outcomes])  # noqa: C419
 
     @contextmanager
     def contact(self) -> Iterator[None]:
@@ -163,7 +222,7 @@ class Claims:
             with suppress(QueueUnavailable):
                 self._tick()
             with self._keeper_lock:
-                if self._leased or self.down or self._prune:
+                if self._leased or self.down or self._prune or self.meter:
                     needed = time.monotonic()
                 elif time.monotonic() - needed > IDLE_SECONDS:
                     self._keeper = None
@@ -179,16 +238,32 @@ class Claims:
                 else:
                     self.storage.check()
                 self._renewed = asked
-        changed = was_down or bool(self._outcomes)
+        changed = was_down or bool(self._outcomes or self._tied)
         self.flush()
+        if self.fronts:
+            self._step_aside()
+        if self.meter.is_due():
+            with self._writing, self.contact():
+                self.meter.flush(self.storage)
         if was_down:
             logger.warning("The storage is available again")
             self.down = False
         if changed:
             self.on_change()
 
+    def _step_aside(self) -> None:
+        """A line must not wait for this worker's slow jobs while other workers are free."""
+        cutoff = time.monotonic() - STEP_ASIDE_SECONDS
+        stuck = [claim for claim, since in self.fronts.copy().items() if since < cutoff]
+        if jobs := list(filter(None, map(self.open.get, stuck))):
+            wakes = [Wake(job.line or "", job.queue) for job in jobs]
+            with self.contact():
+                coordinator(self.storage, "A flow rule").commit(Change(wakes=wakes))
+        for claim in stuck:
+            self.fronts.pop(claim, None)
+
     def _note_lost(self, claims: list[Claim]) -> None:
-        if running := self.open.intersection(claims):
+        if running := [claim for claim in claims if claim in self.open]:
             logger.warning(
                 "%d lease(s) ran out, and other workers may run those jobs", len(running)
             )

@@ -7,8 +7,9 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from celery_jobs.errors import QueueUnavailable
-from celery_jobs.storage import Record, Watchable
-from celery_jobs.storage.records import MAX_PRIORITY
+from celery_jobs.storage import Coordinator, Record, Watchable
+from celery_jobs.storage.base import PAUSE_NEWS
+from celery_jobs.storage.records import CLAIM_BYTES, MAX_PRIORITY
 from celery_jobs.transport.pump import Pump
 
 #: Stands in for a prefetch count of 0, which elsewhere means no limit.
@@ -29,7 +30,12 @@ class Feed:
         self.next_turn = math.inf
         #: Whether the storage may hold a job for this consumer.
         self.hopeful = True
-        self._claimed: deque[Record] = deque()
+        #: Claimed, and not yet delivered.
+        self.claimed: deque[Record] = deque()
+        #: Called with a queue that has run dry, and how many of its jobs have ended since.
+        self.on_empty: Callable[[str, int], None] = lambda queue, processed: None
+        #: Called at each poll, for work that needs a regular turn.
+        self.on_poll: Callable[[], None] = lambda: None
         self._due = math.inf
         self._reap = True
         self._last_claim = 0.0
@@ -48,7 +54,7 @@ class Feed:
 
     def _running_low(self) -> bool:
         """Whether the pool could run dry if the next claim were put off any longer."""
-        return len(self.claims.open) <= min(self.budget - 1, (self.concurrency or math.inf) + 1)
+        return len(self.claims) <= min(self.budget - 1, (self.concurrency or math.inf) + 1)
 
     def _on_change(self) -> None:
         if self._running_low() or time.monotonic() - self._last_claim > GATHER_SECONDS:
@@ -61,20 +67,37 @@ class Feed:
             self.hopeful, self._due = True, math.inf
         if not self.claims.down:
             with suppress(QueueUnavailable):
+                if self.claims.open and (poll or PAUSE_NEWS in news):
+                    self._note_pauses()
                 self._refill(now)
+                if self.claims.processed and not self.hopeful:
+                    self._report_empty()
+                if poll:
+                    self.on_poll()
         self.next_turn = self._due
-        delivered = bool(self._claimed)
-        while self._claimed:
-            job = self._claimed.popleft()
+        delivered = bool(self.claimed)
+        while self.claimed:
+            job = self.claimed.popleft()
             if job.claim in self.claims.open:
                 self._deliver(job)
-            if self._claimed and time.monotonic() - now > DELIVERY_SECONDS:
+            if self.claimed and time.monotonic() - now > DELIVERY_SECONDS:
                 self.pump.ring()
                 break
         return delivered
 
+    def _note_pauses(self) -> None:
+        if isinstance(storage := self.claims.storage, Coordinator):
+            with self.claims.contact():
+                self.claims.paused = storage.paused()
+
+    def _report_empty(self) -> None:
+        claims = self.claims
+        for queue in claims.processed.keys() - {job.queue for job in list(claims.open.values())}:
+            claims.flush()
+            self.on_empty(queue, claims.processed.pop(queue))
+
     def _refill(self, now: float) -> None:
-        room = self.budget - len(self.claims.open)
+        room = self.budget - len(self.claims)
         ripe = self._running_low() or now - self._last_claim > GATHER_SECONDS
         if self.hopeful and self.queues and room > 0 and ripe:
             self._claim(room, -MAX_PRIORITY)
@@ -85,9 +108,11 @@ class Feed:
         self.queues.rotate(-1)
         queues = list(self.queues)
         jobs = self.claims.take(queues, limit, min_priority, self._reap)
-        self._claimed.extend(jobs)
+        self.claimed.extend(jobs)
         self._reap, self._last_claim = False, time.monotonic()
-        if len(jobs) < limit:
+        if self.claims.paused:  # It has given a job, so it has been resumed.
+            self.claims.paused -= {job.queue for job in jobs}
+        if len(jobs) < limit and sum([len(job.message) for job in jobs]) <= CLAIM_BYTES:
             self.hopeful = False
             if isinstance(storage := self.claims.storage, Watchable):
                 with self.claims.contact():
@@ -98,7 +123,7 @@ class Feed:
     def close(self) -> None:
         """Give back what no pool has been handed."""
         self.queues.clear()
-        self._claimed.clear()
+        self.claimed.clear()
         self.claims.release()
         self.claims.try_flush()
         if self in self.pump.sources:

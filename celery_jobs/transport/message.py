@@ -5,9 +5,11 @@ from typing import Any
 import kombu
 
 from celery_jobs.errors import UnreadableMessage
+from celery_jobs.flow.engine import Finished
 from celery_jobs.lifecycle import history
 from celery_jobs.lifecycle.finish import COMPLETED, SKIPPED, Ending, outcome_of
 from celery_jobs.storage import Record
+from celery_jobs.transport import codec
 from celery_jobs.transport.claims import Claims
 from celery_jobs.transport.wire import Wire
 
@@ -24,16 +26,13 @@ class StoredMessage(kombu.Message):  # type: ignore[misc]
         if not isinstance(route, dict):
             route = {"exchange": "", "routing_key": job.queue}
         route["redelivered"] = job.lost > 0
-        super().__init__(
-            body=wire.body,
-            delivery_tag=job.key,
-            content_type=wire.content_type,
-            content_encoding=wire.content_encoding,
-            delivery_info=route,
-            properties=wire.properties,
-            headers=wire.headers,
-            channel=channel,
-        )
+        fields = wire.body, job.key, wire.content_type, wire.content_encoding, route
+        super().__init__(*fields, wire.properties, wire.headers, channel=channel)
+
+    def _decode(self) -> Any:
+        if self.accept is None:
+            return super()._decode()
+        return codec.loads(self.body, self.content_type, self.content_encoding, self.accept)
 
     # For consumers other than Celery's own strategy, which reports a full ending instead.
 
@@ -49,4 +48,6 @@ class StoredMessage(kombu.Message):  # type: ignore[misc]
 
     def _end(self, state: str, ending: Ending) -> None:
         self._state = state
-        self.claims.settle(outcome_of(self.job, ending))
+        job, outcome = self.job, outcome_of(self.job, ending)
+        tied = Finished(job, outcome, ending.fate, False) if job.ties or job.line else None
+        self.claims.settle(outcome, tied)

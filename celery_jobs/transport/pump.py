@@ -25,7 +25,8 @@ class Source(Protocol):
 
 
 class Pump:
-    def __init__(self, claims: Claims) -> None:
+    def __init__(self, claims: Claims, poll_seconds: float | None = None) -> None:
+        self._poll_seconds = poll_seconds
         self.claims = claims
         self.sources: list[Source] = []
         self._bell, self._rope = socket.socketpair()
@@ -60,9 +61,7 @@ class Pump:
 
     def wait(self, timeout: float | None) -> bool:
         """Run on the caller's thread until something is delivered, or the time is up."""
-        if self._selector is None and self._hub is None:
-            self._selector = selectors.DefaultSelector()
-            self._listen(self._bell.fileno(), self._on_bell)
+        self._open_selector()
         deadline = math.inf if timeout is None else time.monotonic() + timeout
         pause = 0.0
         while not self._closed:
@@ -77,6 +76,16 @@ class Pump:
                 break
             pause = max(0.0, min(deadline, self._next_turn()) - now)
         return False
+
+    def listen(self, fd: int, callback: Callable[[], None]) -> None:
+        """Have `wait` also call back, before its next turn, when this is readable."""
+        self._open_selector()
+        self._listen(fd, callback)
+
+    def _open_selector(self) -> None:
+        if self._selector is None and self._hub is None:
+            self._selector = selectors.DefaultSelector()
+            self._listen(self._bell.fileno(), self._on_bell)
 
     def _listen(self, fd: int, callback: Callable[[], None]) -> None:
         if self._selector:
@@ -119,7 +128,9 @@ class Pump:
         if poll:
             self._watch()
             interval = POLL_SECONDS if self._watcher else UNWATCHED_POLL_SECONDS
-            self._next_poll = time.monotonic() + min(interval, self.claims.lease / 4)
+            self._next_poll = time.monotonic() + min(
+                self._poll_seconds or interval, self.claims.lease / 4
+            )
         news, self._news = self._news, set()
         delivered = False
         for source in list(self.sources):

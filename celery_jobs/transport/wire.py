@@ -3,7 +3,6 @@
 One line of JSON, `[version, content type, content encoding, headers, properties]`, then the body.
 """
 
-import json
 from typing import Any, NamedTuple
 
 from kombu import compression, serialization
@@ -19,6 +18,7 @@ from celery_jobs.errors import PayloadTooLarge, UnreadableMessage
 from celery_jobs.plugin import CONTENT_TYPE
 from celery_jobs.publish import timing
 from celery_jobs.storage import NewJob
+from celery_jobs.transport import codec
 
 VERSION = 1
 MAX_HEAD_BYTES = 1024 * 1024
@@ -30,11 +30,10 @@ HISTORY_HEADER = "jobs_errors"
 MAX_ATTEMPTS_PROPERTY = "jobs_max_attempts"
 #: A priority where Celery's own option cannot go: Celery clears that of a chord's body in a chain.
 PRIORITY_PROPERTY = "jobs_priority"
+#: Says that the sender knew the flow rules of the Job, and has applied them.
+RULES_PROPERTY = "jobs_rules"
 #: Set by `retry_failed(alone=True)`.
 ALONE_PROPERTY = "jobs_alone"
-
-_to_json = kombu_json.JSONEncoder(separators=(",", ":")).encode
-_from_json = json.JSONDecoder(object_hook=kombu_json.object_hook).decode
 
 
 class Wire(NamedTuple):
@@ -47,7 +46,7 @@ class Wire(NamedTuple):
     def __repr__(self) -> str:
         return f"<Wire of {len(self.body)} bytes>"
 
-    def pack(self, encode: Any = _to_json) -> bytes:
+    def pack(self, encode: Any = codec.to_json) -> bytes:
         try:
             head = encode([VERSION, *self[:4]]).encode()
         except (TypeError, ValueError, RecursionError) as error:
@@ -58,7 +57,7 @@ class Wire(NamedTuple):
     def unpack(cls, message: bytes) -> "Wire":
         head, _, body = message.partition(b"\n")
         try:
-            version, *fields = _from_json(head.decode())
+            version, *fields = codec.from_json(head.decode())
         except Exception:
             version, fields = VERSION, []
         if version != VERSION:
@@ -71,7 +70,7 @@ class Wire(NamedTuple):
         raise UnreadableMessage("The stored message is damaged: its headers cannot be read")
 
     @classmethod
-    def of(cls, message: Any) -> "Wire":
+    def of(cls, message: Any, body: Any) -> "Wire":
         """A broker's message as it arrived."""
         headers = dict(message.headers) if isinstance(message.headers, dict) else {}
         if not message.errors:
@@ -79,7 +78,7 @@ class Wire(NamedTuple):
         properties = {k: v for k, v in message.properties.items() if k not in _BROKERS_OWN}
         route = message.delivery_info
         properties["delivery_info"] = {k: route.get(k) for k in ("exchange", "routing_key")}
-        body = message.body or b""
+        body = body or b""
         body = ensure_bytes(body) if isinstance(body, str) else bytes(body)
         return cls(message.content_type, message.content_encoding, headers, properties, body)
 
@@ -102,7 +101,7 @@ class Wire(NamedTuple):
             if not parsing.is_label(value):
                 raise parsing.bad_label(what, value)
         delay = timing.seconds_until(headers["eta"], app) if headers.get("eta") else 0.0
-        job = self._job(headers["id"], headers["task"], queue, priority, delay, _to_json)
+        job = self._job(headers["id"], headers["task"], queue, priority, delay, codec.to_json)
         if len(job.message) - len(self.body) > MAX_HEAD_BYTES:
             raise PayloadTooLarge(f"The headers of {job.name} take over {MAX_HEAD_BYTES:,} bytes")
         return job

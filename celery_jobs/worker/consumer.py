@@ -2,74 +2,143 @@
 
 import logging
 import time
+from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
-from celery import signals
-from celery.exceptions import NotRegistered
+from celery.worker import state
 from celery.worker.consumer import Consumer as CeleryConsumer
 
+from celery_jobs.errors import ConfigurationError, DecryptionError, QueueUnavailable
+from celery_jobs.job import Job
+from celery_jobs.lifecycle.finish import SKIPPED
 from celery_jobs.runtime import Broker, runtime_of
 from celery_jobs.transport.claims import Claims
+from celery_jobs.transport.feed import Feed
 from celery_jobs.transport.message import StoredMessage
-from celery_jobs.worker import intake, request
-from celery_jobs.worker.delivery import Delivery
-from celery_jobs.worker.suspects import Suspects
+from celery_jobs.worker import announce, intake, request, startup
+from celery_jobs.worker.beside import BesideFeed
+from celery_jobs.worker.delivery import BrokerDelivery, Delivery, StoredDelivery
+from celery_jobs.worker.presence import Presence
+from celery_jobs.worker.reception import Reception
 
 logger = logging.getLogger(__name__)
 
 
 class Consumer(CeleryConsumer):  # type: ignore[misc]
+    #: None where the app has no storage, which is fine as long as it has no Job.
+    feed: Feed | None = None
+    _presence: Presence | None = None
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.runtime = runtime_of(self.app)
+        self._has_storage = startup.check_storage(self.runtime)
+        self._reception = Reception(self.strategies)
         #: One for each connection, until its last job has ended.
         self._claims: list[Claims] = []
-        self._suspects = Suspects()
+
+    def start(self) -> None:
+        startup.warn_of_limits(self.app, self.pool)
+        super().start()
 
     def update_strategies(self) -> None:
         for task in self.app.tasks.values():
             request.prepare(task, self.runtime)
         super().update_strategies()
 
-    def create_task_handler(self, *args: Any, **kwargs: Any) -> Callable[[Any], None]:
-        celery_handler = super().create_task_handler(*args, **kwargs)
-        runtime, known, suspects = self.runtime, self.strategies, self._suspects
+    def reset_rate_limits(self) -> None:
+        getattr(self.pool, "check_rate_limits", lambda *_: None)(self.app, self.disable_rate_limits)
+        super().reset_rate_limits()
 
-        def handle(message: Any) -> None:
-            delivery = Delivery.of(message, runtime)
-            try:
-                intake.admit(message, delivery, known)
-                if suspects.admit(delivery):
-                    celery_handler(message)
-            except Exception as error:
-                if delivery.accepted:
-                    raise
-                self._refuse(message, delivery, error)
-
-        if runtime.broker is Broker.STORAGE:
-            feed = self.task_consumer.channel.open_feed()
+    def loop_args(self) -> tuple[Any, ...]:
+        """Called once for each connection, just before Celery's loop begins."""
+        args = list(super().loop_args())
+        self.feed = self._open_feed()
+        if feed := self.feed:
             feed.concurrency = self.controller.max_concurrency or self.pool.num_processes
+            feed.on_empty = self.runtime.audience.queue_empty
+            self._presence = self._presence or Presence(
+                feed.claims.storage, self.hostname, self._describe
+            )
+            feed.on_poll = partial(self._beat, feed.claims)
             self._claims = [*(claims for claims in self._claims if claims.open), feed.claims]
-        return handle
+        if isinstance(feed, BesideFeed):
+            if self.hub:
+                feed.pump.attach(self.hub)
+            else:
+                args[1] = feed.blocking(args[1])
+        return tuple(args)
+
+    def _open_feed(self) -> Feed | None:
+        if self.runtime.broker is Broker.STORAGE:
+            kind = getattr(self.pool, "feed_for", lambda _: Feed)(self)
+            return self.task_consumer.channel.open_feed(kind)  # type: ignore[no-any-return]
+        return BesideFeed(self.runtime, self, self._handle) if self._has_storage else None
+
+    def _describe(self) -> dict[str, Any]:
+        return {
+            "queues": sorted(self.feed.queues) if self.feed else [],
+            "pool": type(self.pool).__module__.rpartition(".")[2],
+            "concurrency": self.pool.num_processes,
+            "running": len(state.active_requests),
+            "processed": state.all_total_count[0],
+        }
+
+    def _beat(self, claims: Claims) -> None:
+        if self._presence:
+            with claims.contact():
+                self._presence.beat()
+
+    def create_task_handler(self, *args: Any, **kwargs: Any) -> Callable[[Any], None]:
+        self._celery_handler = super().create_task_handler(*args, **kwargs)
+        return self.feed.receive if isinstance(self.feed, BesideFeed) else self._handle
+
+    def _delivery(self, message: Any) -> Delivery:
+        if isinstance(message, StoredMessage):
+            return StoredDelivery(message, self.runtime)
+        inbox = self.feed.inbox if isinstance(self.feed, BesideFeed) else None
+        return BrokerDelivery(message, self.runtime, inbox)
+
+    def _handle(self, message: Any) -> None:
+        delivery = self._delivery(message)
+        try:
+            if not self._reception.clears(
+                message, delivery, self.feed.claimed if self.feed else deque()
+            ):
+                return
+            if isinstance(delivery, BrokerDelivery) and isinstance(delivery.task, Job):
+                del message.delivery
+                if not delivery.keeper:
+                    raise ConfigurationError(f"{delivery.name} is a Job, and cannot be broadcast")
+                delivery.keeper.adopt(message, delivery.new_job())  # Protocol 1 hid its name.
+            else:
+                self._celery_handler(message)
+        except Exception as error:
+            if delivery.accepted:
+                raise
+            self._refuse(message, delivery, error)
 
     def _refuse(self, message: Any, delivery: Delivery, error: Exception) -> None:
+        vars(message).pop("delivery", None)
+        if isinstance(delivery, BrokerDelivery) and not delivery.keeper:
+            if isinstance(error, DecryptionError):
+                # The broker keeps it until this worker stops, and gives it to one that has the key.
+                logger.error(
+                    "Task %r[%r] is left unacknowledged: %s", delivery.name, delivery.id, error
+                )
+                return
+            message.reject_log_error(logger, self.connection_errors)
         intake.refuse(message, delivery, error)
-        if self.event_dispatcher and delivery.id:
-            exception = f"{type(error).__name__}({delivery.name!r})"
-            self.event_dispatcher.send("task-failed", uuid=delivery.id, exception=exception)
-        if isinstance(error, NotRegistered):
-            signals.task_unknown.send(
-                sender=self, message=message, exc=error, name=delivery.name, id=delivery.id
-            )
-        else:
-            signals.task_rejected.send(sender=self, message=message, exc=error)
+        announce.refusal(self, self.event_dispatcher, message, delivery, error)
 
     # Celery would log the body and delete the message.
 
     def on_decode_error(self, message: Any, exc: Exception) -> None:
         if isinstance(message, StoredMessage) or "task" in (message.headers or ()):
-            self._refuse(message, Delivery.of(message, self.runtime), exc)
+            self._refuse(message, self._delivery(message), exc)
         else:  # A control message.
             super().on_decode_error(message, exc)
 
@@ -77,8 +146,24 @@ class Consumer(CeleryConsumer):  # type: ignore[misc]
         raise exc
 
     def on_close(self) -> None:
-        """Celery forgets the jobs that it has not started, so they go back to the storage."""
+        """Celery forgets the jobs that it has not started, so they go back to the storage.
+
+        The prefork pool also forgets those that a child has been sent and has yet to accept. The
+        child would run them all the same, and unheard, so they are made to count as accepted.
+        """
+        unsent = []
+        for one in list(state.reserved_requests):
+            result = one._apply_result and one._apply_result()
+            if self.hub and not getattr(result, "_accepted", True) and one.delivery.job:
+                if getattr(result, "_write_to", None):
+                    result._accepted = True
+                else:
+                    unsent.append(one.delivery)
         super().on_close()
+        for delivery in unsent:
+            delivery.end(SKIPPED)
+        if isinstance(self.feed, BesideFeed):
+            self.feed.close()
         for claims in self._claims:
             claims.release()
             claims.try_flush()
@@ -88,7 +173,11 @@ class Consumer(CeleryConsumer):  # type: ignore[misc]
         deadline = time.monotonic() + self.runtime.settings.dispatch_timeout
         for claims in self._claims:
             claims.release(pinned_too=True)
-            claims.try_flush()
             while claims.down and time.monotonic() < deadline:
                 time.sleep(0.05)
+            if not claims.down:
+                with suppress(QueueUnavailable):
+                    claims.close()
+                    if self._presence:
+                        self._presence.leave()
         super().shutdown()

@@ -1,18 +1,21 @@
 """One message in a worker's hands, and where its ending goes."""
 
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
+from celery_jobs import events
+from celery_jobs.flow.engine import Finished
 from celery_jobs.job import Job
 from celery_jobs.lifecycle import history
-from celery_jobs.lifecycle.finish import Ending, outcome_of
+from celery_jobs.lifecycle.finish import DEFERRED, SKIPPED, Ending, as_failed, outcome_of
 from celery_jobs.runtime import Runtime
-from celery_jobs.storage import Claim
+from celery_jobs.storage import Record
 from celery_jobs.transport.message import StoredMessage
+from celery_jobs.transport.wire import Wire
 
 
 class Delivery:
-    """A message that the storage does not hold. Celery acknowledges it by its own rules."""
-
     #: Whether its result and errors are to be encrypted.
     secret = False
     #: Whether Celery has made a request of it.
@@ -20,55 +23,107 @@ class Delivery:
     ended = False
     #: Whether Celery asked to have it back in the queue.
     requeue = False
-    #: Whether its last attempt began and was never heard of again.
-    interrupted = False
     history = ""
-    attempts = 0
     eta: str | None = None
     task: Any = None
+    #: Its args, kwargs and canvas, once the intake has read them.
+    payload: Any = None
+    #: None where the storage does not hold it.
+    job: Record | None = None
 
-    def __init__(self, message: Any, runtime: Runtime) -> None:
-        self.runtime = runtime
-        headers = message.headers if isinstance(message.headers, dict) else {}
-        self.id: Any = headers.get("id")
-        self.name: Any = headers.get("task")
-
-    @staticmethod
-    def of(message: Any, runtime: Runtime) -> "Delivery":
-        kind = StoredDelivery if isinstance(message, StoredMessage) else Delivery
-        return kind(message, runtime)
+    runtime: Runtime
+    id: Any
+    name: Any
 
     def acknowledgers(self, ack: Any, reject: Any) -> tuple[Any, Any]:
         """What Celery's request is to call in place of these."""
-        return ack, reject
+        raise NotImplementedError
 
     def error(self, exc: BaseException, trace: str | None = None) -> str:
         keyring = self.runtime.settings.keyring if self.secret else None
         return history.entry(exc, str(self.id), keyring, trace)
 
-    def hand_over(self) -> Claim | None:
-        """Called as it goes to the pool. Returns a claim whose start must be on record first."""
-        return None
+    def hand_over(self) -> None:
+        """It is going to the pool."""
 
     def note_start(self) -> None:
-        pass
+        """The pool has taken it on."""
 
     def hold(self) -> None:
-        """Keep back the acknowledgement until `end` has stored the failure."""
+        """Keep back its acknowledgement until `end`."""
 
-    def end(self, ending: Ending) -> None:
+    def end(self, ending: Ending, seconds: float | None = None) -> None:
+        raise NotImplementedError
+
+
+class BrokerDelivery(Delivery):
+    """A plain task from a stock broker. Celery acknowledges it by its own rules."""
+
+    _holding = False
+    _held: Any = None
+
+    def __init__(self, message: Any, runtime: Runtime, keeper: Any) -> None:
+        """`keeper` stores what comes from the broker. It is None where there is no storage."""
+        self.runtime, self._message, self.keeper = runtime, message, keeper
+        self._arrived = message.content_type, message.content_encoding, message.body
+        headers = message.headers if isinstance(message.headers, dict) else {}
+        self.id, self.name = headers.get("id"), headers.get("task")
+
+    def new_job(self) -> Any:
+        """The message as it arrived, for the storage."""
+        kind, encoding, body = self._arrived
+        wire = Wire.of(self._message, body)._replace(content_type=kind, content_encoding=encoding)
+        job = self.keeper.job_for(wire, self._message, self.id, self.name)
+        return job._replace(errors=self.history or job.errors)
+
+    def acknowledgers(self, ack: Any, reject: Any) -> tuple[Any, Any]:
+        return partial(self._answer, ack), partial(self._answer, reject)
+
+    def _answer(self, answer: Any, logger: Any, errors: Any, *requeue: bool) -> None:
+        self.requeue = any(requeue)
+        if self._holding:
+            self._held = partial(answer, logger, errors, *requeue)
+        else:
+            answer(logger, errors, *requeue)
+
+    def hold(self) -> None:
+        self._holding = True
+
+    def end(self, ending: Ending, seconds: float | None = None) -> None:
         self.ended = True
+        try:
+            if self.keeper and ending.kind in ("failed", "refused"):
+                job, ran = self.new_job(), ending.kind == "failed"
+                errors = history.extend(job.errors, ending.error)
+                failed = as_failed(job, job.attempts + ran, errors, prunable=ran)
+                if ran:
+                    self.keeper.keep_failure(failed)
+                else:
+                    self.keeper.adopt(self._message, failed)
+        finally:
+            held, self._held, self._holding = self._held, None, False
+            if held:
+                held()
+        if self.keeper:
+            self.keeper.on_broker_end()
 
 
 class StoredDelivery(Delivery):
     """A claimed job. It stays in the storage until its ending is known."""
 
+    job: Record
+    #: The other jobs of the bulk call that this one leads.
+    followers: Sequence["StoredDelivery"] = ()
+    #: Set by `process(force=True)`.
+    forced = False
+    #: Whether its sender did not know its flow rules.
+    late = False
+    ignores_result: bool | None = None
+
     def __init__(self, message: StoredMessage, runtime: Runtime) -> None:
-        self.runtime, self.job, self.claims = runtime, message.job, message.claims
-        job = self.job
-        self.id, self.name, self.attempts = job.id, job.name, job.attempts
-        self.history, self.interrupted = job.errors, job.started
-        self._on_record = False
+        self.runtime, self.claims = runtime, message.claims
+        self.job = job = message.job
+        self.id, self.name, self.history = job.id, job.name, job.errors
 
     def acknowledgers(self, ack: Any, reject: Any) -> tuple[Any, Any]:
         return self._ack, self._reject
@@ -84,28 +139,76 @@ class StoredDelivery(Delivery):
         return self.job.claim in self.claims.open
 
     @property
-    def _once(self) -> bool:
-        return isinstance(self.task, Job) and self.task.max_attempts == 1
-
-    def hand_over(self) -> Claim | None:
+    def start_goes_on_record(self) -> bool:
         """A write before every start would halve the speed, so a worker's death spends no attempt
         the first time that it hits a job: nobody knows which of its jobs had begun. From then on
         that job's starts are on record, as are all those of a job that may start only once."""
-        claim, task = self.job.claim, self.task
-        self.claims.pinned.add(claim)
-        counted = isinstance(task, Job) or not task.acks_late
-        self._on_record = self._once or (counted and self.job.lost > 0)
-        return claim if self._on_record or self.claims.is_doubtful(claim) else None
+        if isinstance(task := self.task, Job):
+            return task.max_attempts == 1 or self.job.lost > 0
+        return self.job.lost > 0 and task is not None and not task.acks_late
+
+    def hand_over(self) -> None:
+        self.claims.pinned.add(self.job.claim)
+        for follower in self.followers:
+            follower.hand_over()
 
     def note_start(self) -> None:
+        if self.job.line:
+            self.claims.fronts.pop(self.job.claim, None)
         # A plain task that is acknowledged early is never run twice; if its worker dies, it fails.
-        if not (self.task.acks_late or self._on_record):
+        if not self.task.acks_late:
             self.claims.note_start(self.job.claim)
 
-    def end(self, ending: Ending) -> None:
-        self.ended = True
-        plain = not isinstance(self.task, Job)
-        once = self._once or (plain and self.task is not None and not self.task.acks_late)
-        outcome = outcome_of(self.job, ending, once=once, plain=plain)
+    def end(self, ending: Ending, seconds: float | None = None) -> None:
+        members = ending.members or {}
+        for follower in self.followers:
+            default = DEFERRED if ending.kind == "deferred" else SKIPPED
+            follower._settle(members.get(follower.job.key, default))
+        self._settle(members.get(self.job.key, ending))
         # With its start on record, a job that ended well would count as crashed if we died now.
-        self.claims.settle(outcome, urgent=self._on_record)
+        if self.start_goes_on_record and ending.kind != "deferred":
+            self.claims.try_flush()
+        audience = self.runtime.audience
+        if not (self.claims.down or ending.kind in ("deferred", "skipped")) and (
+            events.job_completed.receivers or events.job_failed.receivers or audience.is_listening()
+        ):
+            for one in (self, *self.followers):
+                one._announce(members.get(one.job.key, ending if one is self else SKIPPED), seconds)
+
+    def _settle(self, ending: Ending) -> None:
+        self.ended = True
+        job, task, claims, kind = self.job, self.task, self.claims, ending.kind
+        if kind == "parked":
+            claims.forget(job.claim)
+            return
+        is_job = isinstance(task, Job)
+        once = task is not None and (task.max_attempts == 1 if is_job else not task.acks_late)
+        outcome = outcome_of(job, ending, once=once, plain=not is_job)
+        tied, admitted = None, kind == "completed"
+        may_hold = is_job and task.flow_rules and (self.late or task.concurrency)
+        if job.ties or may_hold or (job.line and not admitted):
+            tied = Finished(job, outcome, ending.fate, admitted)
+        if kind not in ("skipped", "deferred"):
+            claims.meter.ended(job.queue, kind)
+            claims.processed[job.queue] += 1
+        claims.settle(outcome, tied)
+
+    def _announce(self, ending: Ending, seconds: float | None) -> None:
+        job, audience = self.job, self.runtime.audience
+        fields: dict[str, Any] = {"id": job.id, "name": job.name, "queue": job.queue}
+        if ending.kind == "completed":
+            signal, fields["duration_ms"] = events.job_completed, round((seconds or 0) * 1000, 3)
+        elif ending.kind in ("retry", "failed", "refused"):
+            signal, attempts = events.job_failed, job.attempts + (ending.kind != "refused")
+            fields |= {
+                "error": ending.error,
+                "will_retry": ending.kind == "retry",
+                "attempts": attempts,
+            }
+        else:
+            return
+        if (self.task is None or isinstance(self.task, Job)) and audience.wants(signal):
+            self.claims.try_flush()  # Whoever hears of it may look the job up at once.
+            audience.send(
+                signal, self.task, lambda: {**fields, "pending": audience.pending(job.queue)}
+            )

@@ -8,79 +8,100 @@ from billiard.einfo import ExceptionInfo, ExceptionWithTraceback
 from celery.exceptions import Ignore, Reject, Retry, WorkerLostError
 from celery.utils.serialization import UnpickleableExceptionWrapper
 
+from celery_jobs import events
 from celery_jobs.encryption.redaction import HIDDEN
+from celery_jobs.job import Job
 from celery_jobs.lifecycle import history
-from celery_jobs.lifecycle.attempt import Attempt, current_attempt, outlast_outage
-from celery_jobs.lifecycle.finish import COMPLETED, SKIPPED, Ending
+from celery_jobs.lifecycle.attempt import Attempt, current_attempt
+from celery_jobs.lifecycle.context import call_failed_hook
+from celery_jobs.lifecycle.finish import COMPLETED, DROPPED, RELEASED, Ending
 from celery_jobs.runtime import Runtime, current_runtime
-from celery_jobs.storage import Claim
+from celery_jobs.worker import admission, bulk
+from celery_jobs.worker.order import Order, Plan
+
+#: What the tracer returned, and the ending: None for a plain success, which is most jobs.
+#: If the tracer was not reached, the first is None. If it did not return, the first is an
+#: `ExceptionInfo`, for the holder of the claim to judge.
+Report = tuple[Any, Ending | None]
 
 
-class Order:
-    """One attempt for a pool to run. Its repr is blank because the pool logs it."""
-
-    def __init__(
-        self,
-        runtime: Runtime | None,
-        trace: Any,
-        arguments: tuple[Any, ...],
-        secret: bool,
-        history: str,
-        claim: Claim | None,
-        interrupted: bool,
-    ) -> None:
-        self.runtime, self.trace, self.arguments = runtime, trace, arguments
-        self.secret, self.history = secret, history
-        self.claim, self.interrupted = claim, interrupted
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        fields = self.trace, self.arguments, self.secret, self.history, self.claim, self.interrupted
-        return Order, (None, *fields)
-
-    def __repr__(self) -> str:
-        return f"<{self.arguments[0]}[{self.arguments[1]}]>"
+def execute(order: Order | Plan) -> Report:
+    if isinstance(order, Order):
+        return run(order.delivery.runtime, order.plan())
+    traced, ending = run(current_runtime(), order)
+    if isinstance(traced, ExceptionInfo):
+        _make_portable(traced)
+    elif traced and traced[0]:
+        _make_portable(traced[1])
+    return traced, ending
 
 
-def execute(order: Order) -> tuple[Any, Ending | None]:
-    """Return what the tracer returned, and the ending: None for success, which is most jobs.
-
-    If the tracer did not return, the first is an `ExceptionInfo` for the main process to judge.
-    """
-    runtime = order.runtime or current_runtime()
-    attempt = Attempt(order.arguments[1], order.secret, order.history)
+def run(runtime: Runtime, plan: Plan) -> Report:
+    if plan.stop:
+        return None, plan.stop
+    attempt = Attempt(plan.id, plan.secret, plan.history, plan.job)
     token = current_attempt.set(attempt)
     try:
-        if order.interrupted:
-            raise WorkerLostError("Its worker died or was stopped while running it")
-        if order.claim and not _record_start(runtime, order.claim):
-            return None, SKIPPED
-        failed, value, seconds = order.trace(*order.arguments, app=runtime.app)
+        return _run(runtime, plan, attempt)
     except Exception:
-        return _portable(ExceptionInfo(), order), None
+        return ExceptionInfo(), None
     finally:
         current_attempt.reset(token)
-    if not failed:
-        traced = 0, HIDDEN if order.secret else value, seconds
-        return traced, None if attempt.retry_in is None else _ending(runtime, attempt, None)
-    ending = _ending(runtime, attempt, value)
-    return (failed, _portable(value, order), seconds), ending
 
 
-def _record_start(runtime: Runtime, claim: Claim) -> bool:
-    storage, lease = runtime.storage, runtime.settings.lease
-    return not outlast_outage(lambda: storage.renew([claim], lease, started=True))
+def _run(runtime: Runtime, plan: Plan, attempt: Attempt) -> Report:
+    app, job, request, payload = runtime.app, plan.job, plan.request, plan.payload
+    task = app.tasks[plan.name]
+    if job and job.started:
+        raise WorkerLostError("Its worker died or was stopped while running it")
+    call = None
+    if plan.members:
+        stopped = admission.turn_away(runtime, task, plan)
+        if getattr(task, "bulk", False):
+            call = bulk.Call(runtime, task, plan, stopped)
+            if not call.payloads:
+                return None, call.ending()
+            request, payload = {**request, "ignore_result": True}, ([call.payloads], {}, None)
+        elif stopped:
+            return None, next(iter(stopped.values()))
+    if job and isinstance(task, Job) and runtime.audience.wants(events.job_processing):
+        _announce(runtime, task, call.running if call else [job])
+    failed, value, seconds = plan.trace(plan.name, plan.id, request, payload, None, None, app=app)
+    if call:
+        ending = call.ending(attempt, exception_of(value) if failed else None)
+    elif failed or attempt.retry_in is not None:
+        ending = _ending(runtime, task, attempt, value if failed else None)
+    else:
+        ending = None
+    if attempt.context and (attempt.returned or failed):
+        attempt.context._fire(call.kind if call else ending.kind if ending else "completed")
+    if ending and ending.kind == "failed" and isinstance(task, Job) and attempt.job and not call:
+        spent = attempt.job._replace(attempts=attempt.job.attempts + 1)
+        call_failed_hook(task, spent, ending.error, attempt.error or Exception(), *payload[:2])
+    attempt.context = None  # It refers back to the attempt, and would keep the payload in memory.
+    return (failed, HIDDEN if plan.secret and not failed else value, seconds), ending
 
 
-def _ending(runtime: Runtime, attempt: Attempt, info: Any) -> Ending:
+def _announce(runtime: Runtime, task: Any, jobs: list[Any]) -> None:
+    for job in jobs:
+        fields = {"id": job.id, "name": job.name, "queue": job.queue, "attempt": job.attempts + 1}
+        runtime.audience.send(events.job_processing, task, fields.copy)
+
+
+def _ending(runtime: Runtime, task: Any, attempt: Attempt, info: Any) -> Ending:
     exc = info and exception_of(info)
+    if attempt.released and attempt.retry_in is not None:
+        return RELEASED._replace(delay=attempt.retry_in)
     if isinstance(exc, Reject):
+        if exc.requeue and task.acks_late:
+            return RELEASED
         attempt.error, attempt.retry_in = exc, None
     elif attempt.retry_in is None and isinstance(exc, Ignore):
-        return COMPLETED
-    error = attempt.error or exc
+        return DROPPED if attempt.expired else COMPLETED
+    error = attempt.error = exc if attempt.error is None else attempt.error
     keyring = runtime.settings.keyring if attempt.secret else None
     trace = info.traceback if info and not error.__traceback__ else None
-    line = history.entry(error, str(attempt.id), keyring, trace)
+    line = history.entry(error, str(attempt.id), keyring, trace, unhandled=attempt.unhandled)
     if attempt.retry_in is not None:
         return Ending("retry", line, attempt.retry_in, attempt.replacement)
     return Ending("failed", line)
@@ -91,28 +112,27 @@ def exception_of(info: Any) -> Any:
     return exc.exc if isinstance(exc, ExceptionWithTraceback) else exc
 
 
-def _portable(info: Any, order: Order) -> Any:
+def _make_portable(info: Any) -> None:
     """An exception that cannot be rebuilt in the main process would break the pool's pipe."""
-    if order.runtime is None:
+    try:
+        pickle.loads(pickle.dumps(info))
+    except Exception:
         exc = exception_of(info)
-        try:
-            pickle.loads(pickle.dumps(info))
-        except Exception:
-            kind = type(exc)
-            info.exception = UnpickleableExceptionWrapper(kind.__module__, kind.__name__, ())
-            if isinstance(exc, Retry):
-                info.exception = Retry(when=exc.when)
-            elif isinstance(exc, Reject):
-                info.exception = Reject(requeue=exc.requeue)
-            info.type = type(info.exception)
-    return info
+        if isinstance(exc, Retry):
+            info.exception = Retry(when=exc.when)
+        elif isinstance(exc, Reject):
+            info.exception = Reject(requeue=exc.requeue)
+        else:
+            info.exception = UnpickleableExceptionWrapper(
+                type(exc).__module__, type(exc).__name__, ()
+            )
+        info.type = type(info.exception)
 
 
 class _HideResults(logging.Filter):
     def filter(self, record: logging.LogRecord) -> bool:
-        attempt = current_attempt.get()
+        attempt, fields = current_attempt.get(), record.args
         # The same dict is the record's `data` extra.
-        fields = record.args
         if attempt and attempt.secret and isinstance(fields, dict) and "return_value" in fields:
             fields["return_value"] = HIDDEN
         return True

@@ -1,9 +1,11 @@
 """`process()`: the worker's intake, request and finishing step, on the calling thread."""
 
+import math
 import os
 import time
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
 from typing import Any
 
 from billiard.einfo import ExceptionInfo
@@ -11,71 +13,190 @@ from celery.exceptions import TaskRevokedError
 from celery.utils.nodenames import anon_nodename
 from celery.worker.strategy import hybrid_to_proto2
 
-from celery_jobs.runtime import Runtime
-from celery_jobs.storage import Listable
+from celery_jobs.flow.ledger import coordinator
+from celery_jobs.runtime import Broker, Runtime
+from celery_jobs.storage import Listable, Record
 from celery_jobs.storage.records import MAX_PRIORITY
 from celery_jobs.transport.claims import Claims
 from celery_jobs.transport.message import StoredMessage
-from celery_jobs.worker import intake, request
-from celery_jobs.worker.delivery import Delivery
+from celery_jobs.worker import intake, request, startup
+from celery_jobs.worker.delivery import Delivery, StoredDelivery
+from celery_jobs.worker.gather import gate_line
+from celery_jobs.worker.pull import Pull
+from celery_jobs.worker.reception import Reception
 
 
-def process(runtime: Runtime, limit: int, queues: Iterable[str] | None) -> int:
-    settings = runtime.settings
-    claims = Claims(runtime.storage, settings.lease, settings.task_failures)
-    if queues is None:
-        stored = claims.storage.queues() if isinstance(claims.storage, Listable) else ()
-        queues = dict.fromkeys([*runtime.app.amqp.queues, *stored])
-    names = deque(queues)
-    ran, reap = 0, True
-    try:
-        # One job at a time: what is not claimed stays free for workers, and in priority order.
-        while ran < limit and (jobs := claims.take(list(names), 1, -MAX_PRIORITY, reap)):
-            names.rotate(-1)
-            reap = False
-            ran += run_inline(StoredMessage(jobs[0], claims), runtime)
-    finally:
-        claims.release(pinned_too=True)
-        claims.flush()
+def process(
+    runtime: Runtime,
+    limit: int,
+    queues: Iterable[str] | None,
+    max_seconds: float | None,
+    force: bool,
+) -> int:
+    deadline, ran = time.monotonic() + (math.inf if max_seconds is None else max_seconds), 0
+    with Inline(runtime, queues, force) as inline:
+        while ran < limit and time.monotonic() < deadline:
+            if (count := inline.step(limit - ran)) is None:
+                break
+            ran += count
     return ran
 
 
-def run_inline(message: Any, runtime: Runtime) -> bool:
-    """Return whether it ran: a cancelled, expired or unreadable job does not."""
-    app, delivery = runtime.app, Delivery.of(message, runtime)
-    message.accept = runtime.accept
+class Inline:
+    """Claims one job at a time, so that the rest stay free for workers, and in priority order."""
+
+    def __init__(self, runtime: Runtime, queues: Iterable[str] | None, force: bool = False) -> None:
+        self._runtime, self._given, self._force = runtime, queues, force
+        settings = runtime.settings
+        self.claims = Claims(runtime.storage, settings.lease, settings.task_failures)
+        self.queues: deque[str] = deque()
+        self._reception = Reception(runtime.app.tasks)
+        self._nearby: deque[Record] = deque()
+        self._forced = self._force_gates() if force else iter(())
+        self._fresh = True
+        self._brokers_turn = False
+        beside = runtime.broker is not Broker.STORAGE and not runtime.app.conf.task_always_eager
+        self._pull = Pull(runtime, self.claims) if beside else None
+
+    def __enter__(self) -> "Inline":
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        with ExitStack() as steps:
+            if self._pull:
+                steps.callback(self._pull.close)
+            self.claims.close()
+            self._report_empty()
+
+    def _find_queues(self) -> None:
+        storage = self.claims.storage
+        names = self._given
+        if names is None:
+            stored = storage.queues() if isinstance(storage, Listable) else ()
+            names = [*self._runtime.known_queues(), *stored]
+        self.queues = deque(dict.fromkeys(names))
+
+    def step(self, limit: int | None = None) -> int | None:
+        """Run the next job or bulk call. Return how many jobs ran, or None if nothing was due."""
+        if self._fresh:
+            self._find_queues()
+        found = self._next()
+        if found is None:
+            self._fresh = True
+            self._report_empty(True)
+            return None
+        message, delivery = found
+        ran = run_inline(message, delivery, self._reception, self._nearby, limit)
+        self._progress = ran > 0
+        return ran
+
+    def _next(self) -> tuple[Any, Delivery] | None:
+        pull = self._pull
+        if self._nearby:
+            return self._stored(self._nearby.popleft())
+        if not pull:
+            return self._claim(-MAX_PRIORITY) or self._claim_forced()
+        # As a worker would: ahead of the broker above 0, in turn with it at 0, and after it below.
+        self._brokers_turn = not self._brokers_turn
+        if found := self._claim(1 if self._brokers_turn else 0):
+            return found
+        while (message := pull.get(self.queues)) is not None:
+            if isinstance(message, tuple):
+                return message
+            if found := self._claim(0):
+                return found
+        return self._claim(-MAX_PRIORITY) or self._claim_forced()
+
+    def _claim(self, min_priority: int) -> tuple[Any, Delivery] | None:
+        self.queues.rotate(-1)
+        jobs = self.claims.take(list(self.queues), 1, min_priority, reap=self._fresh)
+        self._fresh = False
+        return self._stored(jobs[0]) if jobs else None
+
+    def _stored(self, job: Record) -> tuple[Any, Delivery]:
+        message = StoredMessage(job, self.claims)
+        delivery = StoredDelivery(message, self._runtime)
+        delivery.forced = self._force
+        return message, delivery
+
+    def _claim_forced(self) -> tuple[Any, Delivery] | None:
+        job = next(self._forced, None)
+        return job and self._stored(job)
+
+    def _force_gates(self) -> Iterator[Record]:
+        for task in startup.own_jobs(self._runtime.app):
+            if task.flow_rules and task.flow_rules.gate:
+                storage = coordinator(self.claims.storage, "A gate")
+                line = gate_line(self._runtime, task)
+                for queue in set(self.queues) - storage.paused():
+                    self._progress = True  # Until another rule holds the line back.
+                    while self._progress and (
+                        jobs := storage.claim_line(line, queue, 1, self.claims.lease)
+                    ):
+                        self.claims.hold(jobs)
+                        yield jobs[0]
+
+    def _report_empty(self, drained: bool = False) -> None:
+        claims = self.claims
+        claims.flush()
+        for queue in list(claims.processed):
+            if drained or not claims.storage.count(queue):
+                self._runtime.audience.queue_empty(queue, claims.processed.pop(queue))
+
+
+def run_inline(
+    message: Any, delivery: Delivery, reception: Reception, nearby: deque[Record], limit: int | None
+) -> int:
+    """Return how many jobs ran: one that is cancelled, held back or unreadable does not."""
+    message.accept = delivery.runtime.accept
     try:
-        intake.admit(message, delivery, app.tasks)
-        request.prepare(delivery.task, runtime)
-        job = delivery.task.Request(message, app=app, hostname=anon_nodename(), **_options(message))
+        if not reception.clears(message, delivery, nearby, limit):
+            return 0
+        job = make_request(message, delivery, anon_nodename())
     except Exception as error:
         intake.refuse(message, delivery, error)
-        return False
+        return 0
+    pool = ThisThread()
     try:
-        job.execute_using_pool(_ThisThread)
+        job.execute_using_pool(pool)
     except TaskRevokedError:
-        return False
-    return not delivery.interrupted
+        return 0
+    return pool.ran * (1 + len(getattr(delivery, "followers", ())))
 
 
-def _options(message: Any) -> dict[str, Any]:
-    if not isinstance(message.payload, dict):
-        return {}
-    converted = hybrid_to_proto2(message, message.payload)
-    return dict(zip(("body", "headers", "decoded", "utc"), converted, strict=True))
+def make_request(message: Any, delivery: Delivery, hostname: str, **options: Any) -> Any:
+    request.prepare(delivery.task, delivery.runtime)
+    if isinstance(message.payload, dict):
+        converted = hybrid_to_proto2(message, message.payload)
+        options |= zip(("body", "headers", "decoded", "utc"), converted, strict=True)
+    answers = {"on_ack": message.ack_log_error, "on_reject": message.reject_log_error}
+    return delivery.task.Request(
+        message, app=delivery.runtime.app, hostname=hostname, **answers, **options
+    )
 
 
-class _ThisThread:
-    @staticmethod
+class ThisThread:
+    """A pool that is no pool."""
+
+    ran = False
+
     def apply_async(
-        target: Any, args: Any, accept_callback: Any, callback: Any, error_callback: Any, **_: Any
+        self,
+        target: Any,
+        args: Any,
+        accept_callback: Any,
+        callback: Any,
+        error_callback: Any,
+        **_: Any,
     ) -> None:
         accept_callback(os.getpid(), time.monotonic())
         try:
             report = target(*args)
         except BaseException as error:
+            self.ran = True
             error_callback(ExceptionInfo())
             if isinstance(error, KeyboardInterrupt | SystemExit):
                 raise
         else:
+            self.ran = isinstance(report[0], tuple)
             callback(report)

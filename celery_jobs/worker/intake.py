@@ -11,14 +11,17 @@ from celery.worker import state
 from celery_jobs.encryption import serializer
 from celery_jobs.encryption.redaction import HIDDEN
 from celery_jobs.errors import UnknownTask, UnreadableMessage
+from celery_jobs.job import Job
+from celery_jobs.lifecycle.context import call_failed_hook
 from celery_jobs.lifecycle.finish import Ending
 from celery_jobs.plugin import CONTENT_TYPE
-from celery_jobs.transport.wire import ALONE_PROPERTY, split_payload, take_history
+from celery_jobs.transport.wire import ALONE_PROPERTY, RULES_PROPERTY, split_payload, take_history
 from celery_jobs.worker.delivery import Delivery, StoredDelivery
 
 logger = logging.getLogger(__name__)
 
 _NONE = type(None)
+_CANVAS = ("chain", "chord", "callbacks")
 #: Celery uses these after it has taken the message on, where an error would stop the worker.
 _HEADER_TYPES = {
     "retries": (int, _NONE),
@@ -58,16 +61,32 @@ def admit(message: Any, delivery: Delivery, known: Container[str]) -> None:
         delivery.secret = True
     _check_headers(headers)
     delivery.secret |= encrypted
-    canvas = split_payload(message.payload)[2]
+    args, kwargs, canvas = split_payload(message.payload)
+    delivery.payload = (
+        args,
+        kwargs,
+        _canvas_only(canvas)
+        if fields is not headers or isinstance(message.payload, dict)
+        else canvas,
+    )
     if delivery.secret:
         headers["argsrepr"] = headers["kwargsrepr"] = HIDDEN
     if message.properties.get(ALONE_PROPERTY):
-        _leave_chord(canvas)
+        _leave_chord(delivery.payload[2])
     if isinstance(delivery, StoredDelivery):
         _apply_stored_state(headers, delivery)
+        if getattr(delivery.task, "flow_rules", None):
+            first_time = not (delivery.job.attempts or delivery.job.errors)
+            alone = not (headers.get("group") or any(canvas.get(part) for part in _CANVAS))
+            delivery.late = first_time and alone and not message.properties.get(RULES_PROPERTY)
+            delivery.ignores_result = headers.get("ignore_result")
     else:
         delivery.history = take_history(headers)
     message.delivery = delivery
+
+
+def _canvas_only(body: dict[str, Any]) -> dict[str, Any]:
+    return {part: body.get(part) for part in (*_CANVAS, "errbacks")}
 
 
 def _protocol_1_fields(message: Any) -> dict[str, Any]:
@@ -133,7 +152,11 @@ def refuse(message: Any, delivery: Delivery, error: Exception) -> None:
     )
     if delivery.id and isinstance(delivery.id, str):
         _mark_failed(message, delivery, error)
-    delivery.end(Ending("refused", delivery.error(reason, trace="")))
+    line = delivery.error(reason, trace="")
+    task = runtime.app.tasks.get(delivery.name) if isinstance(delivery.name, str) else None
+    if delivery.job and isinstance(task, Job):
+        call_failed_hook(task, delivery.job, line, reason, None, None)
+    delivery.end(Ending("refused", line))
 
 
 def _mark_failed(message: Any, delivery: Delivery, error: Exception) -> None:

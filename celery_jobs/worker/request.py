@@ -15,11 +15,20 @@ from kombu.utils.imports import symbol_by_name
 from celery_jobs import backend
 from celery_jobs.encryption import redaction
 from celery_jobs.job import Job
-from celery_jobs.lifecycle.finish import COMPLETED, DEFERRED, DROPPED, SKIPPED, Ending
+from celery_jobs.lifecycle.context import call_failed_hook
+from celery_jobs.lifecycle.finish import (
+    COMPLETED,
+    DEFERRED,
+    DROPPED,
+    RELEASED,
+    Ending,
+    after_failure,
+)
 from celery_jobs.runtime import Runtime
-from celery_jobs.transport.wire import ALONE_PROPERTY
-from celery_jobs.worker.delivery import Delivery
-from celery_jobs.worker.execute import Order, exception_of, execute
+from celery_jobs.worker.bulk import fail_member
+from celery_jobs.worker.delivery import Delivery, StoredDelivery
+from celery_jobs.worker.execute import exception_of, execute
+from celery_jobs.worker.order import Order, member_of
 
 logger = logging.getLogger(__name__)
 
@@ -44,6 +53,8 @@ class Request(CeleryRequest):  # type: ignore[misc]
     #: How a Job's attempt ends where the pool, not the tracer, has reported it.
     _crash: Ending | None = None
     _last_event = ""
+    #: Set where another process runs the job and may end it first. Returns whether it has not.
+    before_ending: Callable[[], bool] | None = None
 
     def __init_subclass__(cls) -> None:
         # Celery's strategy makes a subclass whose inlined copy of this method would hide ours.
@@ -56,30 +67,14 @@ class Request(CeleryRequest):  # type: ignore[misc]
         super().__init__(message, on_ack=on_ack, on_reject=on_reject, **kw)
         if self.delivery.eta:
             self.request_dict["eta"] = self.delivery.eta
-        if self.delivery.attempts:
-            self.request_dict["retries"] = self.delivery.attempts
+        if self.delivery.job:
+            self.request_dict["retries"] = self.delivery.job.attempts
         self.delivery.accepted = True
 
     # Into the pool
 
     def execute_using_pool(self, pool: Any, **kwargs: Any) -> Any:
         return super().execute_using_pool(_Handover(self, pool), **kwargs)
-
-    def _order(self, trace: Any, arguments: tuple[Any, ...]) -> Order:
-        delivery = self.delivery
-        if self.message.properties.get(ALONE_PROPERTY):  # The intake has edited its payload.
-            arguments = (*arguments[:3], self._payload, None, None)
-        claim = delivery.hand_over()
-        history = "" if isinstance(self.task, Job) else delivery.history
-        return Order(
-            delivery.runtime,
-            trace,
-            arguments,
-            delivery.secret,
-            history,
-            claim,
-            delivery.interrupted,
-        )
 
     def on_accepted(self, pid: int, time_accepted: float) -> None:
         self.delivery.note_start()
@@ -93,34 +88,42 @@ class Request(CeleryRequest):  # type: ignore[misc]
         if isinstance(traced, ExceptionInfo):
             self._errored(traced)
         elif traced is None:
+            assert ending
+            if ending.kind == "dropped" and not ending.members:
+                self._announce_revoked("revoked", False, None, False)
             state.task_ready(self)
-            self._end(SKIPPED)
+            self._end(ending)
         elif ending is None:
             self._tell(self.on_success, traced)
-            self._end(COMPLETED)
+            self._end(COMPLETED, traced[2])
         else:
             self.delivery.hold()
             self._tell(self.on_success, traced)
-            self._end(
-                self._by_celerys_rules(ending, exception_of(traced[1]) if traced[0] else None)
-            )
+            exc = exception_of(traced[1]) if traced[0] else None
+            self._end(ending if ending.members else self._by_celerys_rules(ending, exc), traced[2])
 
     def _errored(self, info: Any, tell: Callable[[], None] | None = None) -> None:
         """A dead child, a time limit, or an error outside the task's own code."""
         exc, task, delivery = exception_of(info), self.task, self.delivery
         ending = Ending("failed", delivery.error(exc, info.traceback))
+        job = delivery.job if isinstance(task, Job) and not delivery.ended else None
         if state.should_terminate is not None and state.should_terminate is not False:
             ending = DEFERRED
-        elif isinstance(task, Job) and not delivery.ended and not self._already_revoked:
-            number = delivery.attempts + 1
-            if task.retry_rule.allows_after(number) and not isinstance(exc, task.never_retried):
-                # A job whose worker died has already waited out a lease.
-                delay = 0.0 if delivery.interrupted else task.wait_after(number, exc)
-                ending = Ending("retry", ending.error, delay)
-            self._crash = ending
+        elif job:
+            ending = self._crash = after_failure(task, job, exc, ending.error)
         delivery.hold()
         self._tell(tell or (lambda: self.on_failure(info)))
-        self._end(self._by_celerys_rules(ending, exc))
+        ending = self._by_celerys_rules(ending, exc)
+        if job and ending.kind == "failed":
+            spent = job._replace(attempts=job.attempts + 1)
+            call_failed_hook(task, spent, ending.error, exc, self.args, self.kwargs)
+        if job and ending.kind in ("retry", "failed") and isinstance(delivery, StoredDelivery):
+            members = {
+                one.job.key: fail_member(task, member_of(one), exc, one.error(exc, ""), False)
+                for one in delivery.followers
+            }
+            ending = ending._replace(members=members)
+        self._end(ending)
 
     def _timed_out(self, soft: bool, timeout: float) -> None:
         """Prefork reports a hard limit as an error first. The gevent pool reports it only here."""
@@ -136,7 +139,7 @@ class Request(CeleryRequest):  # type: ignore[misc]
 
     def _by_celerys_rules(self, ending: Ending, exc: BaseException | None) -> Ending:
         if self.delivery.requeue:
-            return DEFERRED
+            return RELEASED
         if self._already_revoked:
             return DROPPED
         if ending.kind == "failed":
@@ -155,9 +158,9 @@ class Request(CeleryRequest):  # type: ignore[misc]
             state.task_ready(self)
             logger.exception("Reporting the end of %s[%s] failed", self.name, self.id)
 
-    def _end(self, ending: Ending) -> None:
+    def _end(self, ending: Ending, seconds: float | None = None) -> None:
         if not self.delivery.ended:
-            self.delivery.end(ending)
+            self.delivery.end(ending, seconds)
 
     # A Job's crash, as Celery's hooks, signals and events tell it
 
@@ -193,7 +196,13 @@ class Request(CeleryRequest):  # type: ignore[misc]
         self._already_revoked = True
         self._end(DROPPED)
 
+    def terminate(self, *args: Any, **kwargs: Any) -> None:
+        if self.before_ending is None or self.before_ending():
+            super().terminate(*args, **kwargs)
+
     def cancel(self, *args: Any, **kwargs: Any) -> None:
+        if self.before_ending and not self.before_ending():
+            return
         super().cancel(*args, **kwargs)
         if self._already_cancelled:
             self._end(DEFERRED)
@@ -220,4 +229,6 @@ class _Handover:
         request = self._request
         options["callback"], options["error_callback"] = request._returned, request._errored
         options["timeout_callback"] = request._timed_out
-        return self._pool.apply_async(execute, args=(request._order(trace, args),), **options)
+        request.delivery.hand_over()
+        order = Order(request.delivery, trace, request.request_dict)
+        return self._pool.apply_async(execute, args=(order,), **options)

@@ -21,9 +21,9 @@ class Suspects:
         """Return False after sending the job back to wait."""
         if not (isinstance(delivery, StoredDelivery) and delivery.job.lost > 1):
             return True
-        if delivery.interrupted or not (delivery.attempts and isinstance(delivery.task, Job)):
+        if delivery.job.started or not (delivery.job.attempts and isinstance(delivery.task, Job)):
             return True
-        last = not delivery.task.retry_rule.allows_after(delivery.attempts + 1)
+        last = not delivery.task.retry_rule.allows_after(delivery.job.attempts + 1)
         self._running = [(other, final) for other, final in self._running if other.is_open]
         if any(last or final for _, final in self._running):
             delivery.end(WAIT)

@@ -9,6 +9,7 @@ import pytest
 from celery import chain, chord
 
 from celery_jobs import dispatch
+from tests.support.processes import until
 from tests.support.shop import Act, add, echo, note, plain, plain_retrying
 from tests.support.site import KEY_A
 
@@ -51,9 +52,10 @@ def exposures(site):
             dispatch(Act.s("delayed", data=MARKER), delay=3600)
             site.started("held 1")
             inspect = site.app.control.inspect(limit=1, timeout=10)
-            site.until(lambda: inspect.reserved()["w0@x"])
+            # celery_jobs:Pool reserves nothing behind a slow job.
+            site.until(lambda: inspect.reserved()["w0@x"] or site.pool == "jobs")
+            site.until(lambda: len(inspect.active()["w0@x"]) == 2)
             replies = [inspect.active(), inspect.reserved(), inspect.query_task(held[0].id)]
-            assert len(replies[0]["w0@x"]) == 2
 
             def heard():
                 with suppress(socket.timeout):
@@ -62,7 +64,7 @@ def exposures(site):
                 kinds = ("sent", "received", "started", "succeeded", "retried", "failed")
                 return {f"task-{kind}" for kind in kinds} <= {event["type"] for event in events}
 
-            site.until(heard)
+            until(heard, 10, lambda: {event["type"] for event in events})
     # A traceback in the worker's own log stays readable.
     log = re.sub(rf"went wrong {MARKER}", "", worker.logs())
     places = {

@@ -21,11 +21,10 @@ from tests.support import servers
 from tests.support.site import Site
 
 DEPLOYMENTS = ["sqlite", "jobs+redis", "jobs+postgresql", "redis-broker", "rabbitmq-broker"]
+WITH_OWN_POOL = [f"{name}/jobs" for name in DEPLOYMENTS[:3]]
 #: Short enough for a test to outlast it.
 CONSUMER_TIMEOUT_SECONDS = 8
-RABBITMQ_SETTINGS = (
-    f"consumer_timeout = {CONSUMER_TIMEOUT_SECONDS * 1000}\nchannel_tick_interval = 500\n"
-)
+RABBITMQ_SETTINGS = f"consumer_timeout = {CONSUMER_TIMEOUT_SECONDS * 1000}\n"
 
 
 @contextmanager
@@ -181,7 +180,9 @@ def deploy(name, folder, fixture):
 
 
 def deployed(name, request):
+    name, _, pool = name.partition("/")
     site = deploy(name, request.getfixturevalue("tmp_path"), request.getfixturevalue)
+    site.pool = pool or site.pool
     yield site
     site.close()
     if name == "rabbitmq-broker":
@@ -201,4 +202,12 @@ site = deployment_fixture(DEPLOYMENTS[:1], "A deployment on SQLite.")
 each_storage = deployment_fixture(DEPLOYMENTS[:3], "Each storage in turn, as the broker.")
 beside = deployment_fixture(DEPLOYMENTS[3:], "Each stock broker in turn.")
 rabbit = deployment_fixture(DEPLOYMENTS[4:], "RabbitMQ as the broker, with SQLite as the storage.")
-anywhere = deployment_fixture(DEPLOYMENTS, "Each deployment in turn.")
+own_pool = deployment_fixture(WITH_OWN_POOL, "celery_jobs:Pool on each storage in turn.")
+both_pools = deployment_fixture(["sqlite", "sqlite/jobs"], "Prefork and celery_jobs:Pool in turn.")
+anywhere = deployment_fixture(DEPLOYMENTS + WITH_OWN_POOL, "Each deployment and process pool.")
+
+
+@pytest.fixture(params=["processes", "threads", "solo"])
+def pool(request):
+    """Each kind of pool in turn. None stands for the deployment's own pool of processes."""
+    return None if request.param == "processes" else request.param

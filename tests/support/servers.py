@@ -51,7 +51,11 @@ class Server:
     def launch(self, command, environment=None):
         log = self.folder / "server.log"
         self.process = Process(command, log, environment, cwd=self.folder, **self.owner)
-        self.wait()
+        try:
+            self.wait()
+        except BaseException:
+            self.close()
+            raise
 
     def wait(self):
         def answers():
@@ -175,7 +179,9 @@ class RabbitMQ(Server):
             "RABBITMQ_ENABLED_PLUGINS_FILE": str(self.folder / "plugins"),
             "RABBITMQ_MNESIA_BASE": str(self.folder / "data"),
             "RABBITMQ_LOG_BASE": str(self.folder),
-            "RABBITMQ_SERVER_ADDITIONAL_ERL_ARGS": "+sbwt none +sbwtdcpu none +sbwtdio none",
+            "RABBITMQ_SERVER_ADDITIONAL_ERL_ARGS": (
+                "+sbwt none +sbwtdcpu none +sbwtdio none -rabbit channel_tick_interval 500"
+            ),
         }
         # Erlang would start its port mapper as a daemon that nobody stops.
         self.epmd = Process([epmd], self.folder / "epmd.log", environment)

@@ -43,6 +43,8 @@ class Site:
             **settings,
         }
         self.processes, self.apps = [], []
+        #: The pool of the workers that name none.
+        self.pool = "prefork"
         self.configure()
 
     def configure(self, **settings):
@@ -76,10 +78,21 @@ class Site:
         self.processes.append(kind(command, log, self.environment(**settings), cwd=self.folder))
         return self.processes[-1]
 
-    def worker(self, *options, pool="prefork", concurrency=2, app="tests.support.shop", **settings):
+    def worker(self, *options, pool=None, concurrency=2, app="tests.support.shop", **settings):
+        pool = pool or self.pool
+        if pool == "jobs":
+            settings["worker_pool"] = "celery_jobs:Pool"
         return self.spawn(
-            *("-m", "celery", "-A", app, "worker", "-l", "INFO", "-n", f"w{len(self.processes)}@x"),
-            *("-P", pool, "-c", str(concurrency), "--without-mingle", "--without-gossip", *options),
+            *("-m", "celery", "-A", app, "worker", "-n", f"w{len(self.processes)}@x"),
+            *(
+                "-P",
+                pool.replace("jobs", "prefork"),
+                "-c",
+                str(concurrency),
+                "--without-mingle",
+                "--without-gossip",
+                *options,
+            ),
             kind=Worker,
             **settings,
         )
@@ -94,7 +107,7 @@ class Site:
         return "\n".join(process.logs()[-6000:] for process in self.processes)
 
     def until(self, condition, seconds=30):
-        return until(condition, seconds, self.logs)
+        return until(condition, seconds * float(os.environ.get("JOBS_TEST_PATIENCE", 1)), self.logs)
 
     def lines(self, event, label=None):
         lines = shop.read(self.ledger)

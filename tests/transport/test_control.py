@@ -24,7 +24,10 @@ def test_inspect_answers_while_the_prefetch_is_full(anywhere):
         "w1@x": ["act"],
     }
     inspect = anywhere.app.control.inspect(limit=2, timeout=10)
-    assert {name: len(jobs) for name, jobs in inspect.reserved().items()} == {"w0@x": 3, "w1@x": 0}
+    assert {name: len(jobs) for name, jobs in inspect.reserved().items()} == {
+        "w0@x": 0 if anywhere.pool == "jobs" else 3,
+        "w1@x": 0,
+    }
     assert inspect.stats()["w1@x"]["prefetch_count"] == 1
 
 
@@ -107,7 +110,6 @@ def test_a_broadcast_task_reaches_each_worker(site):
     assert len({start["pid"] for start in site.started("hello", 2)}) == 2
 
 
-@pytest.mark.parametrize("pool", ["prefork", "threads"])
 def test_a_dispatch_wakes_a_worker_that_would_not_poll_for_a_long_time(anywhere, pool):
     (anywhere.folder / "sleepy.py").write_text(
         "from celery_jobs.transport import pump\n"

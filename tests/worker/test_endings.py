@@ -72,7 +72,6 @@ def check_endings(site, step=lambda: None, **options):
             assert "in act" in error.traceback
 
 
-@pytest.mark.parametrize("pool", ["prefork", "threads", "solo"])
 def test_endings_under_a_worker(anywhere, pool):
     worker = anywhere.worker(pool=pool)
     check_endings(anywhere)
@@ -89,7 +88,6 @@ def test_endings_without_results_or_a_key(site, settings):
     check_endings(site)
 
 
-@pytest.mark.parametrize("pool", ["prefork", "threads", "solo"])
 def test_endings_on_the_blocking_loop(site, pool):
     (site.folder / "blocking.py").write_text(
         "from tests.support.shop import app\napp.Worker.should_use_eventloop = lambda self: False\n"
@@ -115,8 +113,8 @@ def test_the_wait_grows_linearly(anywhere):
     assert (second - first >= 0.2, third - second >= 0.4) == (True, True)
 
 
-@pytest.mark.parametrize("pool", ["prefork", "threads", "solo"])
-def test_sys_exit_in_a_job_is_a_crash(site, pool):
+def test_sys_exit_in_a_job_is_a_crash(both_pools, pool):
+    site = both_pools
     worker = site.worker(pool=pool)
     assert site.failure(dispatch(decorated.s("job", "exit"))).attempts == 2
     dispatch(Act.s("next"))
@@ -133,7 +131,8 @@ def test_a_plain_task_that_crashes_or_times_out_is_captured_once(anywhere):
     assert (len(anywhere.starts()), len(list(anywhere.jobs.failed()))) == (2, 2)
 
 
-def test_plain_tasks_keep_their_ack_rules_when_the_worker_dies(site):
+def test_plain_tasks_keep_their_ack_rules_when_the_worker_dies(both_pools):
+    site = both_pools
     early = dispatch(plain.s("early", "wait:never"))
     dispatch(plain_late.s("late", "wait:never", "ok"))
     worker = site.worker()

@@ -12,10 +12,10 @@ SELECT {schema}.push(:jobs, :messages, :news)
 -- name: turn
 -- A crash of the server can undo this, which makes a job run again and loses none.
 SELECT {record} FROM set_config('synchronous_commit', 'off', TRUE),
-{schema}.turn(:keys, :tokens, :queues, :limit, :lease, :reap, :min_priority, :token)
+{schema}.turn(:keys, :tokens, :queues, :limit, :lease, :reap, :min_priority, :max_bytes, :token)
 
 -- name: complete
-SELECT 1 FROM {schema}.turn(:keys, :tokens, NULL, 0, 0, FALSE, 0, NULL)
+SELECT 1 FROM {schema}.turn(:keys, :tokens, NULL, 0, 0, FALSE, 0, 0, NULL)
 
 -- name: expect
 SELECT {schema}.expect(:names, :seen, :keys, :tokens)

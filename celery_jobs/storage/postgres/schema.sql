@@ -100,7 +100,7 @@ END $$;
 
 CREATE FUNCTION {schema}.turn(
     done bigint[], done_tokens text[], queues text[], wanted integer, lease float8, reap boolean,
-    lowest integer, new_token text
+    lowest integer, max_bytes bigint, new_token text
 ) RETURNS SETOF {schema}.jobs
 LANGUAGE plpgsql SET enable_seqscan = off SET enable_bitmapscan = off SET enable_hashjoin = off
 SET enable_mergejoin = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
@@ -138,23 +138,24 @@ BEGIN
         END IF;
     END LOOP;
     chosen := ARRAY(
-        SELECT place FROM unnest(queues) WITH ORDINALITY AS q (name, position),
-        LATERAL (
-            SELECT place, priority, row_number() OVER () AS rank FROM (
-                SELECT ctid AS place, priority FROM {schema}.jobs
-                WHERE state = 'ready' AND queue = q.name AND priority >= lowest
-                ORDER BY priority DESC, key LIMIT wanted FOR UPDATE SKIP LOCKED
-            ) AS locked
-        ) AS candidates
-        ORDER BY priority DESC, rank, position LIMIT wanted
+        SELECT place FROM (
+            SELECT place, sum(size) OVER (
+                ORDER BY priority DESC, rank, position ROWS UNBOUNDED PRECEDING
+            ) - size AS bytes_before
+            FROM unnest(queues) WITH ORDINALITY AS q (name, position),
+            LATERAL (
+                SELECT *, row_number() OVER () AS rank FROM (
+                    SELECT ctid AS place, priority, length(message) AS size FROM {schema}.jobs
+                    WHERE state = 'ready' AND queue = q.name AND priority >= lowest
+                    ORDER BY priority DESC, key LIMIT wanted FOR UPDATE SKIP LOCKED
+                ) AS locked
+            ) AS candidates
+            ORDER BY priority DESC, rank, position LIMIT wanted
+        ) AS ranked WHERE bytes_before <= max_bytes
     );
     RETURN QUERY
     UPDATE {schema}.jobs SET state = 'running', token = new_token, deadline = clock + lease
     WHERE ctid = ANY (chosen) RETURNING *;
-    -- A job that stays behind was locked by this turn, so another worker may have passed it over.
-    IF cardinality(queues) > 1 AND cardinality(chosen) = wanted THEN
-        PERFORM pg_notify('{schema}', topic) FROM unnest(queues) AS topic;
-    END IF;
 END $$;
 
 CREATE FUNCTION {schema}.expect(names text[], seen bytea[], keys bigint[], tokens text[])

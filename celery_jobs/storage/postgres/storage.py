@@ -19,7 +19,7 @@ from psycopg.rows import tuple_row
 from celery_jobs.errors import ConfigurationError, QueueUnavailable
 from celery_jobs.storage.base import Transactional, Watcher, interleave, new_token
 from celery_jobs.storage.postgres.pool import Connection, Pool
-from celery_jobs.storage.records import Claim, Demand, NewJob, Outcome, Record
+from celery_jobs.storage.records import CLAIM_BYTES, Claim, Demand, NewJob, Outcome, Record
 from celery_jobs.storage.sql import queries
 from celery_jobs.storage.sql.storage import (
     WAKING,
@@ -141,7 +141,12 @@ class PostgresStorage(SQLStorage, Transactional):
         completed = [outcome.claim for outcome in outcomes if outcome.action == "complete"]
         if not (completed or demand.limit):
             return []
-        values = {**demand._asdict(), "queues": list(demand.queues), "token": new_token()}
+        values = {
+            **demand._asdict(),
+            "queues": list(demand.queues),
+            "token": new_token(),
+            "max_bytes": CLAIM_BYTES,
+        }
         jobs = map(to_record, self._call("turn", values | _claim_values(completed)))
         by_queue: dict[str, list[tuple[int, Record]]] = {queue: [] for queue in demand.queues}
         for job in sorted(jobs, key=lambda job: (-job.priority, job.key)):

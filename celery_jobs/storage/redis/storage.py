@@ -21,6 +21,7 @@ from celery_jobs.storage.base import (
 )
 from celery_jobs.storage.paging import PAGE_ROWS, STEP_ROWS, by_size, list_pending
 from celery_jobs.storage.records import (
+    CLAIM_BYTES,
     WAITING,
     Change,
     Claim,
@@ -106,7 +107,12 @@ class RedisStorage(Storage, Inspectable, Watchable, Coordinator, Noticeboard):
 
     def finish_and_claim(self, outcomes: Sequence[Outcome], demand: Demand) -> list[Record]:
         request, token = self._request("turn"), new_token()
-        asked = {**demand._asdict(), "token": token, "ended": request.outcomes(outcomes)}
+        asked = {
+            **demand._asdict(),
+            "token": token,
+            "max_bytes": CLAIM_BYTES,
+            "ended": request.outcomes(outcomes),
+        }
         return to_records(request.send(asked), token)
 
     def renew(self, claims: Sequence[Claim], lease: float, *, started: bool = False) -> list[Claim]:
@@ -140,7 +146,7 @@ class RedisStorage(Storage, Inspectable, Watchable, Coordinator, Noticeboard):
         size = max(20, PAGE_ROWS // max(1, len(lists)))
         merged = heapq.merge(*(self._pages(one, True, size) for one in lists), reverse=True)
         rows = ((int(member[-KEY_DIGITS:]), size) for member, size in merged)
-        yield from (job for job in by_size(rows, self._fetch) if job.state == "failed")
+        yield from (job for job in by_size(rows, self.fetch) if job.state == "failed")
 
     def _pages(self, name: str, reverse: bool, size: int = PAGE_ROWS) -> Iterator[list[Any]]:
         cursor = "+" if reverse else "-"
@@ -148,7 +154,7 @@ class RedisStorage(Storage, Inspectable, Watchable, Coordinator, Noticeboard):
             yield from page
             cursor = f"({page[-1][0].decode()}"
 
-    def _fetch(self, keys: list[int]) -> list[Record]:
+    def fetch(self, keys: list[int]) -> list[Record]:
         return to_records(self._run("fetch", keys=list(map(str, keys))))
 
     def retry(self, jobs: Sequence[Record]) -> int:
@@ -189,7 +195,7 @@ class RedisStorage(Storage, Inspectable, Watchable, Coordinator, Noticeboard):
         if "running" in states:
             running = [(job.key, 0, job.priority) for job in self._running() if job.queue in queues]
             streams.append(sorted(running, key=lambda row: (-row[2], row[0])))
-        return list_pending(streams, states, self._fetch)
+        return list_pending(streams, states, self.fetch)
 
     def _running(self) -> list[Record]:
         return [to_record(json.loads(text), None, b"", "?") for text in self._run("running")]

@@ -91,10 +91,10 @@ class SQLStorage(Storage, Inspectable, Watchable, Coordinator, Noticeboard):
         while page := self._read(
             "failed_page", key=key, failed_at=failed_at, limit=PAGE_ROWS, **wanted
         ):
-            yield from (job for job in by_size(page, self._fetch) if job.state == "failed")
+            yield from (job for job in by_size(page, self.fetch) if job.state == "failed")
             key, _, failed_at = page[-1]
 
-    def _fetch(self, keys: list[int]) -> Iterable[Record]:
+    def fetch(self, keys: list[int]) -> Iterable[Record]:
         return map(to_record, self._read("by_keys", keys=keys))
 
     def retry(self, jobs: Sequence[Record]) -> int:
@@ -130,7 +130,7 @@ class SQLStorage(Storage, Inspectable, Watchable, Coordinator, Noticeboard):
             for state in states
             for name in (self._queues(state) if queue is None else [queue])
         ]
-        return list_pending(streams, states, self._fetch)
+        return list_pending(streams, states, self.fetch)
 
     def queues(self) -> list[str]:
         return sorted({name for state in (*WAITING, "running") for name in self._queues(state)})

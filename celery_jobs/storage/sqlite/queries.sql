@@ -57,3 +57,6 @@ WHERE name IN (SELECT name FROM celery_jobs_values WHERE expires_at <= :now LIMI
 -- name: tidy_board
 DELETE FROM celery_jobs_notices
 WHERE key IN (SELECT key FROM celery_jobs_notices ORDER BY key LIMIT 10) AND expires_at <= :now
+
+-- name: size
+SELECT sum(length(message)) FROM celery_jobs WHERE key IN (SELECT value FROM json_each(?))

@@ -5,6 +5,7 @@ import os
 import sqlite3
 import time
 from collections.abc import Iterable, Sequence
+from itertools import accumulate
 from pathlib import Path
 from sqlite3 import Connection
 from typing import Any
@@ -12,7 +13,7 @@ from typing import Any
 from celery_jobs.errors import ConfigurationError
 from celery_jobs.storage.base import Watcher, interleave, new_token
 from celery_jobs.storage.paging import STEP_ROWS
-from celery_jobs.storage.records import Change, Demand, Outcome, Record
+from celery_jobs.storage.records import CLAIM_BYTES, Change, Demand, Outcome, Record
 from celery_jobs.storage.sql import queries
 from celery_jobs.storage.sql.storage import (
     WAKING,
@@ -96,7 +97,7 @@ class SQLiteStorage(SQLStorage):
 
     def _syncs(self, change: Change) -> bool:
         # A power cut that undoes a worker's change also ends that worker.
-        return not change.claims
+        return not change.claims and bool(change.jobs or change.values or change.cancel)
 
     def _query(self, statements: Sequence[Statement]) -> list[list[Any]]:
         def run(db: Connection) -> list[list[Any]]:
@@ -162,6 +163,10 @@ def _take(db: Connection, demand: Demand, now: float) -> list[Record]:
     if not keys:
         return []
     listed = json.dumps(keys)
+    if len(keys) > 2 and db.execute(SQL["size"], (listed,)).fetchall()[0][0] > CLAIM_BYTES:
+        sizes = accumulate(db.execute(SQL["size"], (f"[{key}]",)).fetchall()[0][0] for key in keys)
+        keys = keys[: next(n for n, size in enumerate(sizes, 1) if size > CLAIM_BYTES)]
+        listed = json.dumps(keys)
     db.execute(SQL["take"], (new_token(), now + lease, listed))
     rows = {row[0]: row for row in db.execute(SQL["by_keys"], {"keys": listed})}
     return [to_record(rows[key]) for key in keys]

@@ -32,10 +32,12 @@ for position, queue in ipairs(request.queues) do
   end
 end
 if #request.queues > 1 then table.sort(candidates, function(a, b) return a[1] < b[1] end) end
-local keys, taken = {}, {}
+local keys, taken, bytes = {}, {}, 0
 for i = 1, math.min(request.limit, #candidates) do
   local _, member, queue = unpack(candidates[i])
   keys[i], taken[queue] = key_of(member), (taken[queue] or 0) + 1
+  bytes = bytes + call('HSTRLEN', P .. 'messages', keys[i])
+  if bytes > request.max_bytes then break end
 end
 for queue, count in pairs(taken) do call('ZREMRANGEBYRANK', P .. 'ready:' .. queue, 0, count - 1) end
 local fields = each_slice(keys, 'HMGET', P .. 'jobs')

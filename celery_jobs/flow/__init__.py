@@ -1,0 +1,1 @@
+"""Rules about which jobs may be stored and when they may start. One rule to a file."""

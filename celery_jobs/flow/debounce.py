@@ -1,0 +1,52 @@
+"""Debounce: a repeat replaces the job that waits, and the wait starts again."""
+
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Any
+
+from celery_jobs import parsing
+from celery_jobs.flow.ledger import Ledger
+from celery_jobs.flow.rule import Entrant, KeyFunction, Rule
+from celery_jobs.storage import NewJob, Record
+
+
+class Debounce(Rule):
+    """Runs a job `wait` seconds after the last dispatch of its key, with that one's arguments.
+
+    The key is all the arguments, unless `key` picks something from them.
+    """
+
+    kind = "debounce"
+
+    def __init__(self, wait: float | timedelta, key: KeyFunction | None = None) -> None:
+        self.wait, self.key = parsing.seconds("Debounce's wait", wait, 0.001), key
+        self._check_key()
+
+    def key_of(self, args: Sequence[Any], kwargs: dict[str, Any], named: dict[str, Any]) -> Any:
+        return self.key(*args, **kwargs) if self.key else named
+
+    def tie(self, cell: str) -> list[Any]:
+        return [cell]
+
+    def late_tie(self, entrant: Entrant) -> list[Any]:
+        return self.tie(entrant.cells[self.kind])
+
+    def prepare(self, job: NewJob) -> NewJob:
+        return job._replace(state="scheduled", delay=max(job.delay, self.wait))
+
+    @classmethod
+    def stored(cls, ledger: Ledger, job: NewJob, tie: list[Any]) -> None:
+        # A job clears the cell as it starts, so the one named here has not.
+        if (waiting := ledger.get(tie[0])) and waiting != job.id:
+            ledger.change.cancel.append(waiting)
+        ledger.put(tie[0], job.id)
+
+    @classmethod
+    def started(cls, ledger: Ledger, job: Record, tie: list[Any]) -> list[Any] | None:
+        if ledger.get(tie[0]) == job.id:
+            ledger.put(tie[0], None)
+        return None
+
+    @classmethod
+    def ended(cls, ledger: Ledger, job: Record, tie: list[Any], how: str) -> list[Any] | None:
+        return tie if how == "waiting" else cls.started(ledger, job, tie)

@@ -1,0 +1,215 @@
+"""Applies the rules at the three moments that matter: storing, starting and finishing a job."""
+
+import json
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from celery_jobs.flow import membership  # noqa: F401  (any job may be a batch's member)
+from celery_jobs.flow.ledger import Ledger, transact
+from celery_jobs.flow.rule import KINDS, Entrant, Refusal, Rule, Ties
+from celery_jobs.flow.rules import Rules
+from celery_jobs.storage import Claim, Coordinator, NewJob, Outcome, Record
+
+#: PostgreSQL takes a lock for each cell, from a table that all its connections share.
+MAX_CELLS = 200
+
+
+def _ties(text: str) -> Ties:
+    """A rule of a newer release is unknown here. Its tie is kept, and otherwise left alone."""
+    return json.loads(text) if text else {}
+
+
+def _rules(ties: Ties) -> Iterator[tuple[type[Rule], list[Any]]]:
+    return ((KINDS[kind], tie) for kind, tie in list(ties.items()) if kind in KINDS)
+
+
+def _retie(ledger: Ledger, job: Record, ties: Ties) -> None:
+    kept = {kind: tie for kind, tie in ties.items() if tie}
+    if (text := json.dumps(kept) if kept else "") != ledger.held[job.claim].ties:
+        ledger.change.ties[job.claim] = text
+
+
+# Storing
+
+
+def store(
+    storage: Coordinator,
+    jobs: Sequence[NewJob],
+    before: Callable[[Ledger], None] | None = None,
+    after: Callable[[Ledger], None] | None = None,
+) -> dict[str, str]:
+    """Return, for each job that was a duplicate, the id of the one that it repeats.
+
+    `before` joins the first write, and `after` the last.
+    """
+    parsed = {text: _ties(text) for text in {job.ties for job in jobs}}
+    step = MAX_CELLS if len(parsed) > MAX_CELLS else max(1, len(jobs))
+    duplicates: dict[str, str] = {}
+    for start in range(0, max(1, len(jobs)), step):
+        part = jobs[start : start + step]
+
+        def decide(
+            ledger: Ledger, part: Sequence[NewJob] = part, start: int = start
+        ) -> dict[str, str]:
+            if before and start == 0:
+                before(ledger)
+            found = {job.id: _store_one(ledger, job, parsed[job.ties]) for job in part}
+            if after and start + step >= len(jobs):
+                after(ledger)
+            return {id: twin for id, twin in found.items() if twin}
+
+        cells = [tie[0] for job in part for tie in parsed[job.ties].values()]
+        duplicates |= transact(storage, decide, cells)
+    return duplicates
+
+
+def _store_one(ledger: Ledger, job: NewJob, ties: Ties) -> str | None:
+    for rule, tie in _rules(ties):
+        if twin := rule.duplicate_of(ledger, tie):
+            return twin
+    for rule, tie in _rules(ties):
+        rule.stored(ledger, job, tie)
+    ledger.change.jobs.append(job)
+    return None
+
+
+# Starting
+
+
+class Verdict(NamedTuple):
+    """Those in neither list are not this worker's any more: they wait in the storage."""
+
+    admitted: list[Claim]
+    dropped: list[Claim]
+
+
+def admit(
+    storage: Coordinator, rules: Rules | None, entrants: list[Entrant], *, skip_gate: bool
+) -> Verdict:
+    """Decide whether a job may start. Several entrants are one call of a bulk Job's handler."""
+    active = (
+        [rule for rule in rules.rules if not (skip_gate and rule is rules.gate)] if rules else []
+    )
+    bulk = bool(rules and rules.bulk_size)
+
+    def decide(ledger: Ledger) -> Verdict:
+        present, dropped = [], []
+        for entrant in entrants:
+            if held := ledger.held.get(entrant.job.claim):
+                entrant.ties = _ties(held.ties)
+                if held.cancelled or any(r.forbids(ledger, t) for r, t in _rules(entrant.ties)):
+                    dropped.append(entrant.job.claim)
+                else:
+                    present.append(entrant)
+        if not present:
+            return Verdict([], dropped)
+        first = present[0]
+        admitted = _pass_limits(ledger, active, present, first.cells["gate"] if bulk else None)
+        for entrant in present:
+            if admitted:
+                for rule, tie in _rules(entrant.ties):
+                    entrant.ties[rule.kind] = rule.started(ledger, entrant.job, tie) or []
+            _retie(ledger, entrant.job, entrant.ties)
+        return Verdict([entrant.job.claim for entrant in present if admitted], dropped)
+
+    names = [cell for kind, cell in entrants[0].cells.items() if kind != "gate"]
+    names += [tie[0] for text in {e.job.ties for e in entrants} for tie in _ties(text).values()]
+    return transact(storage, decide, names, [entrant.job.claim for entrant in entrants])
+
+
+def _pass_limits(
+    ledger: Ledger, rules: list[Rule], group: list[Entrant], stay_in: str | None
+) -> bool:
+    """Check all before charging any. A bulk Job's dispatches stay in one line whatever refuses."""
+    first, waits_in = group[0], None
+    for rule in rules:
+        line = stay_in or first.cells[rule.kind]
+        if refusal := rule.check(ledger, first, line):
+            block(ledger, [entrant.job for entrant in group], line, refusal)
+            waits_in = line
+            break
+    else:
+        for rule in rules:
+            rule.charge(ledger, first)
+    came_from = first.job.line
+    if came_from and came_from not in (waits_in, stay_in):
+        owner = next((rule for rule in rules if first.cells[rule.kind] == came_from), None)
+        if owner:
+            owner.call_next(ledger, first, waits_in is None)
+        else:  # The Job's rules have changed since it lined up.
+            ledger.wake(came_from, first.job.queue, 2)
+    return waits_in is None
+
+
+def block(ledger: Ledger, jobs: Sequence[Record], line: str, refusal: Refusal) -> None:
+    ledger.change.outcomes += [Outcome(job.claim, "block", line=line) for job in jobs]
+    if refusal.delay is not None:
+        ledger.wake(line, jobs[0].queue, 1, refusal.delay)
+
+
+def tie_late(storage: Coordinator, rules: Rules, entrant: Entrant) -> str:
+    """For a job whose sender did not know its rules: do what its dispatch would have done.
+
+    Return "duplicate", "waiting" (it is back in the storage) or "go".
+    """
+    job = entrant.job
+
+    def decide(ledger: Ledger) -> str:
+        held = ledger.held.get(job.claim)
+        if not held:
+            return "waiting"
+        ties = _ties(held.ties)
+        late = {r.kind: t for r in rules.rules if r.kind not in ties and (t := r.late_tie(entrant))}
+        new = NewJob(job.id, job.name, job.queue, job.priority, b"")
+        if any(rule.duplicate_of(ledger, tie) for rule, tie in _rules(late)):
+            return "duplicate"
+        for rule, tie in _rules(late):
+            rule.stored(ledger, new, tie)
+        _retie(ledger, job, ties | late)
+        wait = max(
+            (rule.prepare(new).delay for rule in rules.rules if rule.kind in late), default=0
+        )
+        if (left := job.created_at + wait - ledger.now) > 0 and wait:
+            ledger.change.outcomes.append(Outcome(job.claim, "release", delay=left))
+            return "waiting"
+        return "go"
+
+    return transact(storage, decide, entrant.cells.values(), [job.claim])
+
+
+# Finishing
+
+
+class Finished(NamedTuple):
+    job: Record
+    outcome: Outcome
+    #: "completed", "dropped", "failed" or "waiting"
+    how: str
+    #: Whether the rules have let it start, and so have seen to its line.
+    admitted: bool
+
+
+def finish(storage: Coordinator, finished: Sequence[Finished]) -> None:
+    """Store the outcomes in one write with all that the jobs' ties call for."""
+
+    def decide(ledger: Ledger) -> None:
+        held = [
+            (one, _ties(ledger.held[one.job.claim].ties))
+            for one in part
+            if one.job.claim in ledger.held
+        ]
+        ledger.load(tie[0] for _, ties in held for tie in ties.values())
+        for (job, outcome, how, admitted), ties in held:
+            for rule, tie in _rules(ties):
+                ties[rule.kind] = rule.ended(ledger, job, tie, how) or []
+            if outcome.action != "complete":
+                _retie(ledger, job, ties)
+            if job.line and not admitted:
+                ledger.wake(job.line, job.queue)
+            ledger.change.outcomes.append(outcome)
+
+    for start in range(0, len(finished), MAX_CELLS):
+        part = finished[start : start + MAX_CELLS]
+        names = [tie[0] for text in {one.job.ties for one in part} for tie in _ties(text).values()]
+        names += [one.job.line for one in part if one.job.line]
+        transact(storage, decide, names, [one.job.claim for one in part])

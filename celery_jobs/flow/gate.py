@@ -1,0 +1,72 @@
+"""Gates: a Job's dispatches wait, and then run together."""
+
+from typing import Any
+
+from celery_jobs import parsing
+from celery_jobs.errors import ConfigurationError
+from celery_jobs.flow.ledger import Ledger
+from celery_jobs.flow.rule import Entrant, Refusal, Rule
+
+MAX_MINIMUM_COUNT = 10_000
+#: How far down the line to look for a job of the open run.
+LOOK_AHEAD = 1000
+KEEP_SECONDS = 30 * 24 * 3600
+
+
+class Gate(Rule):
+    """A run is every job that is due when the gate opens. Each queue has a gate of its own."""
+
+    kind = "gate"
+    has_line = True
+
+    def __init__(self, owner: str, minimum_count: Any, update_interval: Any, max_wait: Any) -> None:
+        self.minimum, self.interval, self.max_wait = 1, 0.0, None
+        if minimum_count is not None:
+            what = f"{owner}.minimum_count"
+            self.minimum = parsing.integer(what, minimum_count, 1, MAX_MINIMUM_COUNT)
+        if update_interval is not None:
+            self.interval = parsing.seconds(f"{owner}.update_interval", update_interval, 0.001)
+        if max_wait is not None:
+            self.max_wait = parsing.seconds(f"{owner}.max_wait", max_wait, 0.001)
+            if self.minimum == 1:
+                raise ConfigurationError(
+                    f"{owner}.max_wait ends the wait for minimum_count; set that above 1, or "
+                    "remove max_wait"
+                )
+
+    @property
+    def is_always_open(self) -> bool:
+        """Then it is only the line in which a bulk Job's dispatches find each other."""
+        return self.minimum == 1 and not self.interval
+
+    def _cell(self, entrant: Entrant) -> str:
+        return f"{entrant.cells[self.kind]}:{entrant.job.queue}"
+
+    def opened_at(self, ledger: Ledger, entrant: Entrant) -> float:
+        return float((ledger.peek(self._cell(entrant)) or [0.0])[0])
+
+    def check(self, ledger: Ledger, entrant: Entrant, line: str) -> Refusal | None:
+        return self.check_group(ledger, entrant, [entrant.job.available_at])
+
+    def check_group(self, ledger: Ledger, entrant: Entrant, due: list[float]) -> Refusal | None:
+        """`due` is when each job in hand fell due."""
+        job, cell = entrant.job, self._cell(entrant)
+        if self.is_always_open or min(due) <= (opened := self.opened_at(ledger, entrant)):
+            return None
+        ledger.get(cell)
+        line = entrant.cells[self.kind]
+        due = due + ledger.storage.peek(line, job.queue, max(self.minimum, LOOK_AHEAD))
+        if min(due) <= opened:
+            return None  # It came late but stands first, and would hold up the rest of the run.
+        waits = [opened + self.interval - ledger.now]
+        if len(due) < self.minimum:
+            waits.append(min(due) + self.max_wait - ledger.now if self.max_wait else float("inf"))
+        if (wait := max(waits)) <= 0:
+            ledger.put(cell, [ledger.now], self.interval + KEEP_SECONDS)
+            return None
+        # Two jobs that arrive together must not each count without the other.
+        ledger.put(cell, [opened, job.token], self.interval + KEEP_SECONDS)
+        return Refusal(None if wait == float("inf") else wait)
+
+    def call_next(self, ledger: Ledger, entrant: Entrant, admitted: bool) -> None:
+        ledger.wake(entrant.cells[self.kind], entrant.job.queue, 8 if admitted else 1)

@@ -1,0 +1,88 @@
+"""Read some shared values, decide in Python, and write it all at once if none has changed."""
+
+import json
+import random
+import time
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
+
+from celery_jobs.errors import ConfigurationError, QueueUnavailable
+from celery_jobs.storage import Change, Claim, Coordinator, Wake
+
+T = TypeVar("T")
+MAX_ROUNDS = 200
+
+
+def coordinator(storage: object, feature: str) -> Coordinator:
+    if isinstance(storage, Coordinator):
+        return storage
+    raise ConfigurationError(
+        f"{feature} needs a storage that is a Coordinator, which {type(storage).__name__} is not; "
+        "use SQLite, PostgreSQL or Redis"
+    )
+
+
+class Ledger:
+    """One round. Values are JSON."""
+
+    def __init__(self, storage: Coordinator, names: Sequence[str], claims: Sequence[Claim]) -> None:
+        self.storage = storage
+        self.now, self._seen, self.held = storage.look(names, claims)
+        self.change = Change(claims=list(self.held))
+        self._values: dict[str, Any] = {}
+
+    def load(self, names: Iterable[str]) -> None:
+        if missing := [name for name in dict.fromkeys(names) if name not in self._seen]:
+            self._seen |= self.storage.look(missing).values
+
+    def peek(self, name: str) -> Any:
+        """A value that the write does not depend on."""
+        if name not in self._values:
+            self.load([name])
+            self._values[name] = json.loads(self._seen[name] or "null")
+        return self._values[name]
+
+    def get(self, name: str) -> Any:
+        self.load([name])
+        self.change.expected[name] = self._seen[name]
+        return self.peek(name)
+
+    def put(self, name: str, value: Any, ttl: float | None = None) -> None:
+        self._values[name] = value
+        self.change.values[name] = None, ttl
+
+    def wake(self, line: str, queue: str, jobs: int = 1, delay: float = 0.0) -> None:
+        if (wake := Wake(line, queue, jobs, max(0.0, delay))) not in self.change.wakes:
+            self.change.wakes.append(wake)
+
+    def commit(self) -> bool:
+        change = self.change
+        for name, (_, ttl) in change.values.items():
+            value = self._values[name]
+            change.values[name] = None if value is None else json.dumps(value).encode(), ttl
+        writes = (
+            change.values,
+            change.ties,
+            change.outcomes,
+            change.jobs,
+            change.cancel,
+            change.wakes,
+        )
+        return not any(writes) or self.storage.commit(change)
+
+
+def transact(
+    storage: Coordinator,
+    decide: Callable[[Ledger], T],
+    names: Iterable[str] = (),
+    claims: Sequence[Claim] = (),
+) -> T:
+    """Run `decide` until its write goes through. `names` are fetched ahead, to save round trips."""
+    wanted = list(dict.fromkeys(names))
+    for round in range(MAX_ROUNDS):
+        ledger = Ledger(storage, wanted, claims)
+        result = decide(ledger)
+        if ledger.commit():
+            return result
+        time.sleep(random.uniform(0, min(0.02, 0.0002 * 2**round)))
+    raise QueueUnavailable("Too many processes are changing the same flow rule's state at once")

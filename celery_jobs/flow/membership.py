@@ -1,0 +1,79 @@
+"""A batch's counts and callbacks, kept in step with its members' outcomes."""
+
+import base64
+from typing import Any
+
+from celery_jobs.flow.ledger import Ledger
+from celery_jobs.flow.rule import Rule
+from celery_jobs.storage import NewJob, Record
+
+#: How long a finished batch can be looked up, and its failed members can still complete it.
+KEEP_SECONDS = 30 * 24 * 3600
+COUNTS = ("total", "succeeded", "failed", "dropped")
+
+
+def cell_of(batch_id: str) -> str:
+    return f"batch:{batch_id}"
+
+
+def callbacks_of(cell: str) -> str:
+    """Apart from the counts, which every member's outcome rewrites."""
+    return cell.replace("batch:", "batch-callbacks:", 1)
+
+
+def pack(job: NewJob) -> list[Any]:
+    return list(job._replace(message=base64.b64encode(job.message).decode()))  # type: ignore[arg-type]
+
+
+def unpack(fields: list[Any]) -> NewJob:
+    job = NewJob(*fields)
+    return job._replace(message=base64.b64decode(job.message))
+
+
+class Membership(Rule):
+    """The tie is [cell], with "failed" after it while the member counts as failed."""
+
+    kind = "batch"
+
+    @classmethod
+    def stored(cls, ledger: Ledger, job: NewJob, tie: list[Any]) -> None:
+        if state := ledger.get(tie[0]):
+            state["total"] += 1
+            state["touched"] = ledger.now
+            ledger.put(tie[0], state)
+
+    @classmethod
+    def forbids(cls, ledger: Ledger, tie: list[Any]) -> bool:
+        return bool((ledger.peek(tie[0]) or {}).get("cancelled"))
+
+    @classmethod
+    def ended(cls, ledger: Ledger, job: Record, tie: list[Any], how: str) -> list[Any] | None:
+        if how == "waiting" or not (state := ledger.get(tie[0])):
+            return tie
+        state["failed"] -= len(tie) > 1
+        state[{"completed": "succeeded"}.get(how, how)] += 1
+        advance(ledger, tie[0], state)
+        return [tie[0], "failed"] if how == "failed" else None
+
+
+def advance(ledger: Ledger, cell: str, state: dict[str, Any]) -> None:
+    """Save the state, and store each callback whose time has come. Each is stored once."""
+    ended = state["succeeded"] + state["failed"] + state["dropped"]
+    finished = state["sealed"] and ended == state["total"]
+    due = {
+        "catch": state["failed"] > 0,
+        "then": finished and state["succeeded"] == state["total"] and not state["cancelled"],
+        "always": finished,
+    }
+    now_due = [name for name in due if due[name] and name in state["callbacks"]]
+    if finished:
+        state["finished_at"] = ledger.now
+    ttl = KEEP_SECONDS if finished else None
+    if now_due or finished:
+        callbacks = ledger.get(callbacks_of(cell)) or {}
+        for name in now_due:
+            state["callbacks"].remove(name)
+            if name in callbacks:
+                ledger.change.jobs.append(unpack(callbacks.pop(name)))
+        ledger.put(callbacks_of(cell), callbacks or None, ttl)
+    ledger.put(cell, state, ttl)

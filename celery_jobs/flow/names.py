@@ -1,0 +1,51 @@
+"""Names a rule's cell after a job's key, without giving the key away."""
+
+import hmac
+import json
+import os
+from typing import Any
+
+import msgspec
+
+from celery_jobs.encryption import envelope
+from celery_jobs.encryption.keys import Keyring
+from celery_jobs.errors import ConfigurationError
+from celery_jobs.flow.ledger import Ledger, transact
+from celery_jobs.lifecycle.typed import encode_other
+from celery_jobs.storage import Coordinator
+
+SALT_CELL = "flow-salt"
+_LABEL = envelope.Label("flow-salt", "")
+
+
+def load_salt(storage: Coordinator, keyring: Keyring) -> bytes:
+    """Names must not change when QUEUE_KEY does. So they come from a random secret, which the
+    storage holds encrypted under each key that has been used beside another."""
+    if not keyring:
+        return b""
+
+    def find_or_make(ledger: Ledger) -> bytes:
+        sealed = ledger.get(SALT_CELL) or {}
+        known = [text for key_id in keyring.ids if (text := sealed.get(key_id.hex()))]
+        salt = envelope.unseal_text(keyring, known[0], _LABEL[:2])[1] if known else os.urandom(32)
+        if len(known) < len(keyring.ids):
+            for key_id in keyring.ids:
+                sealed.setdefault(
+                    key_id.hex(), envelope.seal_text(keyring.only(key_id), _LABEL, salt)
+                )
+            ledger.put(SALT_CELL, sealed)
+        return salt
+
+    return transact(storage, find_or_make, [SALT_CELL])
+
+
+def cell_name(kind: str, owner: str, key: Any, salt: bytes) -> str:
+    try:
+        plain = msgspec.to_builtins(key, enc_hook=encode_other, str_keys=True, order="sorted")
+        text = json.dumps([owner, plain], sort_keys=True)
+    except TypeError as error:
+        raise ConfigurationError(
+            f"The {kind} key of {owner} cannot be compared across processes ({error}); give the "
+            "rule a key function that returns text, numbers, or lists or dicts of them"
+        ) from None
+    return f"{kind}:{hmac.digest(salt, text.encode(), 'sha256')[:16].hex()}"

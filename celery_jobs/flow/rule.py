@@ -1,0 +1,110 @@
+"""What a flow rule is.
+
+A rule keeps its state in a shared value, its *cell*. It notes on a job, as a *tie*, whatever has to
+happen when that job ends, so that a worker with neither the job's code nor its key can do it.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, NamedTuple
+
+from celery_jobs.errors import ConfigurationError
+from celery_jobs.flow.ledger import Ledger
+from celery_jobs.storage import NewJob, Record
+
+KeyFunction = Callable[..., Any]
+Ties = dict[str, list[Any]]
+
+#: Each rule's class, by the name that its cells and ties go under.
+KINDS: dict[str, type["Rule"]] = {}
+
+
+@dataclass
+class Entrant:
+    """A claimed job that wants to start."""
+
+    job: Record
+    #: By kind of rule.
+    cells: dict[str, str]
+    ties: Ties = field(default_factory=dict)
+
+
+class Refusal(NamedTuple):
+    """It has to wait. `delay` is None if the rule itself will wake the line."""
+
+    delay: float | None
+
+
+class Rule:
+    kind: ClassVar[str]
+    #: Whether jobs can wait for it in a line, which is named after its cell.
+    has_line: ClassVar[bool] = False
+    #: What, besides the Job's name, tells its cells apart.
+    key: KeyFunction | None = None
+    #: Takes the place of the Job's name, so that several Jobs can share the cells.
+    name: str | None = None
+
+    def __init_subclass__(cls) -> None:
+        KINDS[cls.kind] = cls
+
+    def _check_key(self) -> None:
+        if self.key is not None and not callable(self.key):
+            raise ConfigurationError(
+                f"{type(self).__name__}'s key is {self.key!r}; use a function of the arguments"
+            )
+
+    def key_of(self, args: Sequence[Any], kwargs: dict[str, Any], named: dict[str, Any]) -> Any:
+        """`named` has every parameter of the handler by name."""
+        return self.key(*args, **kwargs) if self.key else None
+
+    # At dispatch
+
+    def tie(self, cell: str) -> list[Any] | None:
+        """What to note on a new job. The first item is the cell."""
+        return None
+
+    def prepare(self, job: NewJob) -> NewJob:
+        return job
+
+    @classmethod
+    def duplicate_of(cls, ledger: Ledger, tie: list[Any]) -> str | None:
+        """The id of a job that makes the new one needless."""
+        return None
+
+    @classmethod
+    def stored(cls, ledger: Ledger, job: NewJob, tie: list[Any]) -> None:
+        pass
+
+    # Before an attempt
+
+    def late_tie(self, entrant: Entrant) -> list[Any] | None:
+        """The tie for a job whose sender did not know of this rule."""
+        return None
+
+    @classmethod
+    def forbids(cls, ledger: Ledger, tie: list[Any]) -> bool:
+        """Whether the job is to be dropped unrun."""
+        return False
+
+    def check(self, ledger: Ledger, entrant: Entrant, line: str) -> Refusal | None:
+        """Charge nothing yet: another rule may refuse. If refused, the job waits in `line`."""
+        return None
+
+    def charge(self, ledger: Ledger, entrant: Entrant) -> None:
+        pass
+
+    def call_next(self, ledger: Ledger, entrant: Entrant, admitted: bool) -> None:
+        """The job is leaving this rule's line. See to it that the others in it get their turn."""
+        ledger.wake(entrant.cells[self.kind], entrant.job.queue)
+
+    @classmethod
+    def started(cls, ledger: Ledger, job: Record, tie: list[Any]) -> list[Any] | None:
+        """Return the tie to keep."""
+        return tie
+
+    # After an attempt
+
+    @classmethod
+    def ended(cls, ledger: Ledger, job: Record, tie: list[Any], how: str) -> list[Any] | None:
+        """`how` is "completed", "dropped", "failed" or "waiting". Return the tie to keep."""
+        return tie

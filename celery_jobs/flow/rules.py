@@ -1,0 +1,120 @@
+"""The flow rules of one Job, from its options."""
+
+import inspect
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from celery_jobs import parsing
+from celery_jobs.errors import ConfigurationError
+from celery_jobs.flow.concurrency import Concurrency
+from celery_jobs.flow.debounce import Debounce
+from celery_jobs.flow.gate import Gate
+from celery_jobs.flow.names import cell_name
+from celery_jobs.flow.rule import Rule
+from celery_jobs.flow.throttle import Throttle
+from celery_jobs.flow.unique import Unique
+from celery_jobs.storage import NewJob
+
+MAX_BULK_SIZE = 10_000
+
+#: By option: its rule, and how to make one from a shorthand. Jobs wait in the line of the first.
+OPTIONS: dict[str, tuple[type[Rule], Callable[[Any], Rule] | None]] = {
+    "concurrency": (Concurrency, Concurrency),
+    "throttle": (Throttle, None),
+    "unique": (Unique, None),
+    "debounce": (Debounce, Debounce),
+}
+
+
+@dataclass(frozen=True)
+class Rules:
+    rules: tuple[Rule, ...]
+    #: How many jobs one call of the handler takes. None unless it is a bulk Job.
+    bulk_size: int | None
+    gate: Gate | None
+
+    @classmethod
+    def of(cls, job: Any) -> "Rules | None":
+        """From a Job class. None where it has no rule, so that such Jobs pay nothing."""
+        owner = job.__name__
+        rules = [
+            _rule(owner, option, value)
+            for option in OPTIONS
+            if (value := getattr(job, option)) is not None and value is not False
+        ]
+        if job.unique and job.debounce:
+            raise ConfigurationError(
+                f"{owner} sets unique, which keeps the first dispatch, and debounce, which keeps "
+                "the last; keep one"
+            )
+        size = _bulk_size(job, rules)
+        gates = job.minimum_count, job.update_interval, job.max_wait
+        gate = Gate(owner, *gates) if size or gates != (None, None, None) else None
+        return cls((*filter(None, [gate]), *rules), size, gate) if gate or rules else None
+
+    @property
+    def features(self) -> str:
+        names = [
+            "bulk" if rule is self.gate and self.bulk_size else rule.kind for rule in self.rules
+        ]
+        return " and ".join(names)
+
+    def cells(
+        self, task: Any, args: Sequence[Any], kwargs: dict[str, Any], salt: bytes
+    ) -> dict[str, str]:
+        """Key functions get the arguments as the handler would, however they were passed."""
+        named: dict[str, Any] = {}
+        if any(rule.key or isinstance(rule, Unique | Debounce) for rule in self.rules):
+            if not self.bulk_size:
+                args, kwargs = task.arguments.load(args, kwargs)
+                bound: inspect.BoundArguments = task.arguments.signature.bind(*args, **kwargs)
+                bound.apply_defaults()
+                args, kwargs, named = bound.args, bound.kwargs, dict(bound.arguments)
+            else:
+                args = [task.arguments.load_payload(args[0])]
+                named = {"payload": args[0]}
+        return {
+            rule.kind: cell_name(
+                rule.kind, rule.name or task.name, rule.key_of(args, kwargs, named), salt
+            )
+            for rule in self.rules
+        }
+
+    def apply(self, job: NewJob, cells: dict[str, str], standalone: bool) -> NewJob:
+        """Tie and line up a new job. One that is not `standalone` has others waiting for its id."""
+        ties = {}
+        for rule in self.rules:
+            if standalone and (tie := rule.tie(cells[rule.kind])):
+                ties[rule.kind], job = tie, rule.prepare(job)
+        line = next((cells[rule.kind] for rule in self.rules if rule.has_line), None)
+        state = "blocked" if line and job.state == "ready" else job.state
+        return job._replace(state=state, line=line, ties=json.dumps(ties) if ties else "")
+
+
+def _rule(owner: str, option: str, value: Any) -> Rule:
+    kind, shorthand = OPTIONS[option]
+    if isinstance(value, kind):
+        return value
+    if value is True and kind is Unique:
+        return Unique()
+    if shorthand and not isinstance(value, bool | Rule):
+        return shorthand(value)
+    raise ConfigurationError(f"{owner}.{option} is {value!r}; use {kind.__name__}(…)")
+
+
+def _bulk_size(job: Any, rules: list[Rule]) -> int | None:
+    owner = job.__name__
+    if not isinstance(job.bulk, bool):
+        raise ConfigurationError(f"{owner}.bulk is {job.bulk!r}; use True or False")
+    if not job.bulk:
+        if job.bulk_size is not None:
+            raise ConfigurationError(f"{owner} sets bulk_size without bulk; add bulk = True")
+        return None
+    if keyed := next((rule for rule in rules if rule.has_line and rule.key), None):
+        raise ConfigurationError(
+            f"{owner} is a bulk Job, whose {keyed.kind} counts calls of its handler; remove the key"
+        )
+    size = 100 if job.bulk_size is None else job.bulk_size
+    return parsing.integer(f"{owner}.bulk_size", size, 1, MAX_BULK_SIZE)

@@ -1,0 +1,62 @@
+"""A rate limit for the whole fleet."""
+
+import math
+from datetime import timedelta
+
+from celery_jobs import parsing
+from celery_jobs.flow.ledger import Ledger
+from celery_jobs.flow.rule import Entrant, KeyFunction, Refusal, Rule
+
+#: Starts are counted in this many slices of the window, which keeps the cell small.
+SLICES = 100
+MAX_WOKEN = 8
+
+
+class Throttle(Rule):
+    """At most `limit` starts per key in any `per` seconds. Jobs with the same `name` share it."""
+
+    kind = "throttle"
+    has_line = True
+
+    def __init__(
+        self,
+        limit: int,
+        per: float | timedelta = 1,
+        key: KeyFunction | None = None,
+        name: str | None = None,
+    ) -> None:
+        self.limit = parsing.integer("Throttle's limit", limit, 1)
+        self.per, self.key = parsing.seconds("Throttle's per", per, 0.001), key
+        self.name = None if name is None else parsing.label("Throttle's name", name)
+        self._check_key()
+
+    def _window(self, ledger: Ledger, entrant: Entrant) -> list[list[float]]:
+        """[when they stop counting, how many starts], oldest first."""
+        slices = ledger.get(entrant.cells[self.kind]) or ()
+        return [one for one in slices if one[0] > ledger.now]
+
+    def _room(self, ledger: Ledger, entrant: Entrant) -> tuple[int, float]:
+        """How many may start now, and if none, the wait until one may."""
+        window = self._window(ledger, entrant)
+        room = self.limit - int(sum(starts for _, starts in window))
+        return room, 0.0 if room > 0 else window[0][0] - ledger.now
+
+    def check(self, ledger: Ledger, entrant: Entrant, line: str) -> Refusal | None:
+        room, wait = self._room(ledger, entrant)
+        return None if room > 0 else Refusal(wait)
+
+    def charge(self, ledger: Ledger, entrant: Entrant) -> None:
+        window, step = self._window(ledger, entrant), self.per / SLICES
+        ends = math.ceil((ledger.now + self.per) / step) * step
+        if window and window[-1][0] >= ends:
+            window[-1][1] += 1
+        else:
+            window.append([ends, 1])
+        ledger.put(entrant.cells[self.kind], window, window[-1][0] - ledger.now + 1)
+
+    def call_next(self, ledger: Ledger, entrant: Entrant, admitted: bool) -> None:
+        room, wait = self._room(ledger, entrant)
+        if not admitted:
+            # Another rule stops it. At full speed, the whole line would follow it there and back.
+            room, wait = 1, max(wait, self.per / self.limit)
+        ledger.wake(entrant.cells[self.kind], entrant.job.queue, min(max(room, 1), MAX_WOKEN), wait)

@@ -1,0 +1,65 @@
+"""Unique jobs: a duplicate dispatch stores nothing."""
+
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Any, Literal
+
+from celery_jobs import parsing
+from celery_jobs.errors import ConfigurationError
+from celery_jobs.flow.ledger import Ledger
+from celery_jobs.flow.rule import Entrant, KeyFunction, Rule
+from celery_jobs.storage import NewJob, Record
+
+
+class Unique(Rule):
+    """Refuses a job while one with the same key has not yet finished, or started.
+
+    The key is all the arguments, unless `key` picks something from them. With `period`, duplicates
+    are also refused for that many seconds from the first dispatch, however soon the job ends.
+    """
+
+    kind = "unique"
+
+    def __init__(
+        self,
+        key: KeyFunction | None = None,
+        until: Literal["finished", "started"] = "finished",
+        period: float | timedelta | None = None,
+    ) -> None:
+        self.key, self.until = key, str(until).strip().lower()
+        self.period = 0.0 if period is None else parsing.seconds("Unique's period", period, 0.001)
+        self._check_key()
+        if self.until not in ("finished", "started"):
+            raise ConfigurationError(f"Unique's until is {until!r}; use 'finished' or 'started'")
+
+    def key_of(self, args: Sequence[Any], kwargs: dict[str, Any], named: dict[str, Any]) -> Any:
+        return self.key(*args, **kwargs) if self.key else named
+
+    def tie(self, cell: str) -> list[Any]:
+        return [cell, self.until, self.period]
+
+    def late_tie(self, entrant: Entrant) -> list[Any]:
+        return self.tie(entrant.cells[self.kind])
+
+    @classmethod
+    def duplicate_of(cls, ledger: Ledger, tie: list[Any]) -> str | None:
+        holder = ledger.get(tie[0])
+        return holder["id"] if holder else None
+
+    @classmethod
+    def stored(cls, ledger: Ledger, job: NewJob, tie: list[Any]) -> None:
+        ledger.put(tie[0], {"id": job.id, "until": ledger.now + tie[2]})
+
+    @classmethod
+    def started(cls, ledger: Ledger, job: Record, tie: list[Any]) -> list[Any] | None:
+        return cls.ended(ledger, job, tie, "completed") if tie[1] == "started" else tie
+
+    @classmethod
+    def ended(cls, ledger: Ledger, job: Record, tie: list[Any], how: str) -> list[Any] | None:
+        if how == "waiting":
+            return tie
+        holder = ledger.get(tie[0])
+        if holder and holder["id"] == job.id:
+            left = holder["until"] - ledger.now
+            ledger.put(tie[0], holder if left > 0 and how != "dropped" else None, left)
+        return None

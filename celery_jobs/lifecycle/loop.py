@@ -1,0 +1,73 @@
+"""One event loop per process, on a thread of its own, for `async def` jobs.
+
+It lasts between jobs, so connections and sessions that are bound to it can too.
+"""
+
+import asyncio
+import inspect
+import os
+import threading
+from collections.abc import Awaitable
+from concurrent.futures import Future
+from typing import Any
+
+from celery._state import get_current_app
+from celery.exceptions import SoftTimeLimitExceeded
+
+_loops: dict[int, asyncio.AbstractEventLoop] = {}
+_starting = threading.Lock()
+
+
+def _loop() -> asyncio.AbstractEventLoop:
+    with _starting:
+        if (pid := os.getpid()) not in _loops:
+            _loops[pid] = asyncio.new_event_loop()
+            threading.Thread(target=_loops[pid].run_forever, name="jobs-async", daemon=True).start()
+        return _loops[pid]
+
+
+async def _guarded(
+    work: Awaitable[Any], timeout: float | None, app: Any
+) -> tuple[Any, BaseException | None]:
+    """SystemExit would stop the loop for every job on it, so errors are returned, not raised."""
+    task, timed_out = asyncio.current_task(), []
+    assert task
+    app.set_current()  # Celery keeps it per thread.
+
+    def time_out() -> None:
+        timed_out.append(True)
+        task.cancel()
+
+    timer = asyncio.get_running_loop().call_later(timeout, time_out) if timeout else None
+    try:
+        return await work, None
+    except asyncio.CancelledError as cancelled:
+        error = SoftTimeLimitExceeded(timeout) if timed_out else RuntimeError("It was cancelled")
+        return None, error.with_traceback(cancelled.__traceback__)
+    except BaseException as error:
+        return None, error
+    finally:
+        if timer:
+            timer.cancel()
+
+
+def resolve(value: Any, timeout: float | None = None) -> Any:
+    """Wait for a coroutine, in a copy of the caller's context. Other values pass through."""
+    if not inspect.iscoroutine(value):
+        return value
+    loop = _loop()
+    if asyncio._get_running_loop() is loop:
+        value.close()
+        raise RuntimeError(
+            "An async job cannot run another in place; dispatch it, or await handle()"
+        )
+    future: Future[Any] = asyncio.run_coroutine_threadsafe(
+        _guarded(value, timeout, get_current_app()), loop
+    )
+    try:
+        result, error = future.result()
+    finally:
+        future.cancel()  # If a signal has ended the wait.
+    if error:
+        raise error
+    return result

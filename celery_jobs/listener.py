@@ -1,0 +1,104 @@
+"""`jobs.listen()`: the events of every worker, in another process."""
+
+import json
+import math
+import time
+from collections import deque
+from dataclasses import dataclass
+
+from celery_jobs.errors import ConfigurationError, QueueUnavailable
+from celery_jobs.lifecycle import audience
+from celery_jobs.runtime import Runtime
+from celery_jobs.storage import Noticeboard, ValueStore
+from celery_jobs.transport.claims import Claims
+from celery_jobs.transport.pump import Pump
+
+#: Workers go on sending events for this long after the last listener has stopped reading.
+LINGER_SECONDS = 30.0
+
+
+@dataclass(frozen=True)
+class Event:
+    """The fields that its signal lacks are None."""
+
+    #: "job_processing", "job_completed", "job_failed" or "queue_empty"
+    type: str
+    queue: str
+    id: str | None = None
+    name: str | None = None
+    attempt: int | None = None
+    duration_ms: float | None = None
+    pending: int | None = None
+    error: str | None = None
+    will_retry: bool | None = None
+    attempts: int | None = None
+    processed_count: int | None = None
+
+
+class Listener:
+    """An iterator of the events from its creation on. Close it, or use it in a `with`."""
+
+    def __init__(self, runtime: Runtime, timeout: float | None) -> None:
+        storage = runtime.storage
+        if not (isinstance(storage, Noticeboard) and isinstance(storage, ValueStore)):
+            raise ConfigurationError(
+                f"listen() needs a Noticeboard and ValueStore; {type(storage).__name__} is not"
+            )
+        self._board, self._values, self._keyring = storage, storage, runtime.settings.keyring
+        self._timeout, self.next_turn = timeout, math.inf
+        self._events: deque[Event] = deque()
+        self._cursor = storage.read(audience.BOARD, None)[0]
+        self._renew_at = 0.0
+        self._announce()
+        time.sleep(audience.RECHECK_SECONDS)  # By then, every worker will ask again.
+        self._pump: Pump | None = Pump(Claims(storage, runtime.settings.lease, 0))
+        self._pump.sources.append(self)
+
+    def _announce(self) -> None:
+        if time.monotonic() >= self._renew_at:
+            self._values.set_value(audience.LISTENERS, b"1", LINGER_SECONDS)
+            self._renew_at = time.monotonic() + LINGER_SECONDS / 6
+
+    def turn(self, news: set[str], poll: bool) -> bool:
+        try:
+            self._announce()
+            if poll or audience.BOARD in news or self.next_turn == 0:
+                self._cursor, notices = self._board.read(audience.BOARD, self._cursor)
+                self.next_turn = 0 if notices else math.inf
+                for notice in notices:
+                    fields = audience.readable(json.loads(notice), self._keyring)
+                    known = fields.keys() & Event.__dataclass_fields__.keys()
+                    self._events.append(Event(**{name: fields[name] for name in known}))
+        except QueueUnavailable:
+            self.next_turn = math.inf  # The next poll tries again.
+        return bool(self._events)
+
+    def get(self, timeout: float | None = None) -> Event | None:
+        """The next event, or None after `timeout` seconds without one."""
+        if self._pump and (self._events or self._pump.wait(timeout)):
+            self._announce()
+            return self._events.popleft()
+        return None
+
+    def __iter__(self) -> "Listener":
+        return self
+
+    def __next__(self) -> Event:
+        if event := self.get(self._timeout):
+            return event
+        self.close()
+        raise StopIteration
+
+    def close(self) -> None:
+        if pump := vars(self).get("_pump"):
+            self._pump = None
+            pump.sources.clear()
+            pump.close()
+
+    __del__ = close
+
+    def __enter__(self) -> "Listener":
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()

@@ -1,0 +1,175 @@
+"""Serializes and encrypts a task's message, and decides whether it goes to the storage."""
+
+from typing import Any
+
+from celery._state import get_current_worker_task
+from kombu import compression
+
+from celery_jobs import parsing
+from celery_jobs.encryption import serializer
+from celery_jobs.encryption.envelope import Label
+from celery_jobs.errors import ConfigurationError, PayloadTooLarge
+from celery_jobs.flow.ledger import coordinator
+from celery_jobs.lifecycle.attempt import current_attempt
+from celery_jobs.plugin import CONTENT_TYPE
+from celery_jobs.publish import outbox, timing
+from celery_jobs.publish.outlet import Outlet
+from celery_jobs.runtime import Broker, Runtime
+from celery_jobs.storage import NewJob
+from celery_jobs.storage.records import MAX_PRIORITY
+from celery_jobs.transport import codec, routing
+from celery_jobs.transport.wire import (
+    MAX_ATTEMPTS_PROPERTY,
+    PRIORITY_PROPERTY,
+    RULES_PROPERTY,
+    Wire,
+)
+
+
+def is_job(task: Any) -> bool:
+    return hasattr(task, "retry_rule")
+
+
+def encrypts(runtime: Runtime, name: str) -> bool:
+    policy, attempt = runtime.encryption, current_attempt.get()
+    # A worker that is still in "read" mode must not pass on in clear what came encrypted.
+    return (policy.writes or bool(attempt and attempt.secret)) and policy.covers(name)
+
+
+def serialize(
+    runtime: Runtime,
+    body: Any,
+    headers: dict[str, Any],
+    format: str,
+    method: str | None,
+    secret: bool,
+    limited: bool = True,
+) -> Wire:
+    settings = runtime.settings
+    content_type, encoding, data = codec.dumps(body, format)
+    if limited and len(data) > settings.max_payload:
+        raise PayloadTooLarge(
+            f"The arguments of {headers['task']} take {len(data):,} bytes, and jobs_max_payload is "
+            f"{settings.max_payload:,}; pass a reference to the data, or raise the setting"
+        )
+    if method:
+        data, method = compression.compress(data, method)
+    if secret:
+        label = Label(
+            serializer.task_owner(headers["task"]), headers["id"], content_type, encoding, method
+        )
+        data = serializer.encode(serializer.Plaintext(settings.keyring, label, data))
+        content_type, encoding = CONTENT_TYPE, "binary"
+    elif method:
+        headers["compression"] = method
+    return Wire(content_type, encoding, headers, {}, data)
+
+
+def send_plain(
+    runtime: Runtime, wire: Wire, exchange: str, key: str, properties: dict[str, Any]
+) -> bool:
+    """Return False where the task is to go to the broker as Celery would send it."""
+    pile, beside = outbox.current_pile(), runtime.broker is not Broker.STORAGE
+    priority = properties.pop(PRIORITY_PROPERTY, properties.get("priority")) or 0
+    priority = parsing.integer("priority", priority, -MAX_PRIORITY, MAX_PRIORITY)
+    wire = wire.routed(exchange, key, properties, priority)
+    queues = _queues(runtime, exchange, key)
+    if beside and not (pile and pile.storage and queues):  # It waits for a commit.
+        outbox.put(
+            runtime, Outlet.of(runtime), wire.checked_job((queues or [key])[0], 0, runtime.app)
+        )
+        return True
+    for queue in queues:  # A stock broker's priorities are on a scale of its own.
+        outbox.put(
+            runtime,
+            _storage(runtime),
+            wire.checked_job(queue, 0 if beside else priority, runtime.app),
+        )
+    return bool(queues)
+
+
+def send_job(
+    runtime: Runtime,
+    task: Any,
+    body: Any,
+    wire: Wire,
+    exchange: str,
+    key: str,
+    properties: dict[str, Any],
+) -> None:
+    storage, rules = _storage(runtime), task.flow_rules
+    priority = properties.pop(PRIORITY_PROPERTY, properties.get("priority")) or 0
+    priority = timing.job_priority("priority", priority)
+    properties[MAX_ATTEMPTS_PROPERTY] = task.max_attempts
+    if not (queues := _queues(runtime, exchange, key)):
+        if runtime.broker is Broker.STORAGE or _is_broadcast(runtime, exchange):
+            raise routing.unroutable(exchange, key)
+        # Only the broker knows where this leads. The worker that gets it will store it.
+        wire.headers[PRIORITY_PROPERTY] = priority
+        job = wire.routed(exchange, key, properties, 0).checked_job(key or exchange, 0, runtime.app)
+        outbox.put(runtime, Outlet.of(runtime), job)
+        return
+    if rules:
+        properties[RULES_PROPERTY] = True
+    wire = wire.routed(exchange, key, properties, priority)
+    for queue in queues:
+        job = wire.checked_job(queue, priority, runtime.app)
+        if rules:
+            job = _under_rules(runtime, task, job, body, wire.headers)
+        elif _takes_the_broker(runtime, task, job):
+            outbox.put(runtime, Outlet.of(runtime), job)
+            return
+        outbox.put(runtime, storage, job)
+
+
+def _storage(runtime: Runtime) -> Any:
+    pile = outbox.current_pile()
+    if pile and pile.storage:
+        return runtime.storage if pile.storage is True else pile.storage
+    return runtime.lasting_storage
+
+
+def _queues(runtime: Runtime, exchange: str, key: str) -> list[str]:
+    if not exchange:
+        return [key]
+    saved = runtime.lasting_storage if runtime.broker is Broker.STORAGE else None
+    return routing.destinations(exchange, key, runtime.app.amqp.queues.values(), saved)
+
+
+def _is_broadcast(runtime: Runtime, exchange: str) -> bool:
+    declared = (queue.exchange for queue in runtime.app.amqp.queues.values())
+    return any(one and one.name == exchange and one.type == "fanout" for one in declared)
+
+
+def _takes_the_broker(runtime: Runtime, task: Any, job: NewJob) -> bool:
+    if runtime.broker is not Broker.OTHER or job.priority or job.delay:
+        return False
+    pile, queue = outbox.current_pile(), runtime.app.amqp.queues.get(job.queue)
+    # A broker may deliver twice, and a queue that is not durable goes with its restart.
+    return task.max_attempts != 1 and not (pile and pile.storage) and bool(queue and queue.durable)
+
+
+def _under_rules(
+    runtime: Runtime, task: Any, job: NewJob, body: Any, headers: dict[str, Any]
+) -> NewJob:
+    rules, (args, kwargs, canvas) = task.flow_rules, body
+    coordinator(_storage(runtime), f"{task.name}'s {rules.features}")
+    followed = any(canvas.get(part) for part in ("chain", "chord", "callbacks"))
+    if rules.bulk_size and (followed or canvas.get("errbacks")):
+        raise ConfigurationError(
+            f"{task.name} is a bulk Job, and has no result of its own to pass on; take it out of "
+            "the chain, chord or link, or use a batch"
+        )
+    cells = rules.cells(task, args, kwargs, runtime.flow_salt)
+    standalone = not (followed or headers["group"] or _continues_a_canvas(job.id))
+    tied: NewJob = rules.apply(job, cells, standalone)
+    return tied
+
+
+def _continues_a_canvas(task_id: str) -> bool:
+    """Whether the running task is sending its own successor, whose result someone may await."""
+    if not (parent := get_current_worker_task()):
+        return False
+    request = parent.request
+    steps = [*(request.chain or ()), *(request.callbacks or ()), *filter(None, [request.chord])]
+    return task_id == request.id or any(step["options"].get("task_id") == task_id for step in steps)

@@ -1,0 +1,34 @@
+"""kombu's `dumps` and `loads`, without its building a new JSON encoder or decoder for each call."""
+
+import json
+from collections.abc import Collection
+from typing import Any
+
+from kombu import serialization
+from kombu.exceptions import DecodeError, EncodeError
+from kombu.utils import json as kombu_json
+
+JSON = "application/json"
+to_json = kombu_json.JSONEncoder(separators=(",", ":")).encode
+from_json = json.JSONDecoder(object_hook=kombu_json.object_hook).decode
+_encoders, _decoders = serialization.registry._encoders, serialization.registry._decoders
+
+
+def dumps(value: Any, format: str) -> tuple[str, str, bytes]:
+    if format == "json" and _encoders[format].encoder is kombu_json.dumps:
+        try:
+            return JSON, "utf-8", to_json(value).encode()
+        except Exception as error:
+            raise EncodeError(error) from error
+    content_type, encoding, data = serialization.dumps(value, format)
+    text_encoding = "utf-8" if encoding == "binary" else encoding
+    return content_type, encoding, data.encode(text_encoding) if isinstance(data, str) else data
+
+
+def loads(data: Any, content_type: Any, encoding: Any, accept: Collection[str]) -> Any:
+    if content_type == JSON and JSON in accept and _decoders.get(JSON) is kombu_json.loads and data:
+        try:
+            return from_json(data if isinstance(data, str) else str(data, "utf-8"))
+        except Exception as error:
+            raise DecodeError(error) from error
+    return serialization.loads(data, content_type, encoding, accept=accept)

@@ -1,0 +1,96 @@
+"""One call of a bulk Job's handler, in the pool: its mapping, and an ending for each job in it."""
+
+import logging
+import traceback
+from typing import Any
+
+from celery.exceptions import Ignore
+
+from celery_jobs.errors import WrongArguments
+from celery_jobs.lifecycle import history
+from celery_jobs.lifecycle.attempt import Attempt
+from celery_jobs.lifecycle.context import call_failed_hook
+from celery_jobs.lifecycle.finish import COMPLETED, DROPPED, RELEASED, Ending, after_failure
+from celery_jobs.lifecycle.outcomes import Abort, JobFailed
+from celery_jobs.runtime import Runtime
+from celery_jobs.storage import Record
+from celery_jobs.worker.order import Member, Plan
+
+logger = logging.getLogger(__name__)
+
+
+class Call:
+    def __init__(self, runtime: Runtime, task: Any, plan: Plan, stopped: dict[int, Ending]) -> None:
+        self._task, self._plan, self._endings = task, plan, stopped
+        self._keyring = runtime.settings.keyring if plan.secret else None
+        self._members: list[Member] = []
+        self.payloads: dict[str, Any] = {}
+        for member in sorted(plan.members, key=lambda one: (-one.job.priority, one.job.key)):
+            if member.job.key not in stopped:
+                try:
+                    [payload] = member.args
+                    self.payloads[member.job.id] = task.arguments.load_payload(payload)
+                    self._members.append(member)
+                except (WrongArguments, ValueError) as error:
+                    self._fail(member, Abort(f"Its payload does not fit the handler: {error}"), "")
+            elif stopped[member.job.key] is DROPPED and not member.ignores_result:
+                task.backend.mark_as_revoked(member.job.id, "revoked")
+
+    @property
+    def running(self) -> list[Record]:
+        return [member.job for member in self._members]
+
+    @property
+    def kind(self) -> str:
+        """The worst of the endings, which picks the call's one callback."""
+        kinds = {self._endings[member.job.key].kind for member in self._members}
+        return next((kind for kind in ("failed", "retry", "completed") if kind in kinds), "")
+
+    def ending(self, attempt: Attempt | None = None, exc: BaseException | None = None) -> Ending:
+        if attempt:
+            self._end_all(attempt, exc)
+        return self._endings[self._plan.members[0].job.key]._replace(members=self._endings)
+
+    def _end_all(self, attempt: Attempt, exc: BaseException | None) -> None:
+        error = exc if attempt.error is None else attempt.error
+        trace = "".join(traceback.format_exception(error)) if error is not None else ""
+        for member in self._members:
+            job = member.job
+            if attempt.released:
+                self._endings[job.key] = RELEASED._replace(delay=attempt.retry_in or 0)
+            elif isinstance(exc, Ignore):
+                self._endings[job.key] = DROPPED if attempt.expired else COMPLETED
+            elif error is None and job.id in attempt.succeeded:
+                self._endings[job.key] = COMPLETED
+                if not member.ignores_result:
+                    self._task.backend.mark_as_done(job.id, None)
+            elif error is None:
+                self._fail(member, JobFailed("The handler did not return its id"), "")
+            else:
+                self._fail(member, error, trace, not attempt.reported and attempt.retry_in is None)
+
+    def _fail(
+        self, member: Member, exc: BaseException, trace: str, unhandled: bool = False
+    ) -> None:
+        line = history.entry(exc, member.job.id, self._keyring, trace, unhandled=unhandled)
+        self._endings[member.job.key] = fail_member(self._task, member, exc, line, unhandled)
+
+
+def fail_member(
+    task: Any, member: Member, exc: BaseException, line: str, unhandled: bool
+) -> Ending:
+    """Celery's tracer knows only of the call, so each job's result and hook are seen to here."""
+    job, ending = member.job, after_failure(task, member.job, exc, line, unhandled)
+    try:
+        if not member.ignores_result or task.store_errors_even_if_ignored:
+            mark = (
+                task.backend.mark_as_retry
+                if ending.kind == "retry"
+                else task.backend.mark_as_failure
+            )
+            mark(job.id, exc)
+    except Exception:
+        logger.exception("The result backend did not take the failure of %s", job.id)
+    if ending.kind == "failed":
+        call_failed_hook(task, job._replace(attempts=job.attempts + 1), line, exc, member.args, {})
+    return ending

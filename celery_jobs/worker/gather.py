@@ -1,0 +1,146 @@
+"""Claims the other jobs of a bulk call, in the process that holds the claims."""
+
+from collections import deque
+from typing import Any
+
+from celery.worker import state
+
+from celery_jobs.errors import QueueUnavailable
+from celery_jobs.flow import engine
+from celery_jobs.flow.ledger import Ledger, coordinator, transact
+from celery_jobs.flow.names import cell_name
+from celery_jobs.flow.rule import Entrant, Refusal
+from celery_jobs.lifecycle.finish import SKIPPED
+from celery_jobs.publish import timing
+from celery_jobs.runtime import Runtime
+from celery_jobs.storage import Change, Outcome, Record, Wake
+from celery_jobs.storage.records import MAX_PRIORITY
+from celery_jobs.transport.message import StoredMessage
+from celery_jobs.worker import intake
+from celery_jobs.worker.delivery import StoredDelivery
+
+
+def gate_line(runtime: Runtime, task: Any) -> str:
+    return cell_name("gate", task.name, None, runtime.flow_salt)
+
+
+def gather(
+    leader: StoredDelivery, message: Any, nearby: deque[Record], limit: int | None = None
+) -> bool:
+    """Give `leader` its followers. Return False if its gate is shut, and it has gone back to wait.
+
+    `nearby` holds jobs that are claimed and not yet delivered. The call takes its own kind from
+    there, and leaves there any that need a delivery of their own.
+    """
+    if _goes_alone(leader.job, message):
+        return True
+    job, claims, rules = leader.job, leader.claims, leader.task.flow_rules
+    coordinator(claims.storage, f"{job.name}'s bulk option")
+    size = min(rules.bulk_size, limit or rules.bulk_size)
+    hand = [job, *_same_kind(job, nearby, size - 1)]
+    try:
+        with claims.contact():
+            leaving = _fill(leader, hand, size)
+    except QueueUnavailable:
+        for one in hand:
+            claims.settle(Outcome(one.claim, "release"))
+        return False
+    for one in leaving:
+        claims.forget(one.claim)
+    claims.fronts.pop(job.claim, None)
+    leader.followers = _read(leader, [one for one in hand[1:] if one.claim in claims.open], nearby)
+    return leader.is_open
+
+
+def _fill(leader: StoredDelivery, hand: list[Record], size: int) -> list[Record]:
+    """Add to `hand`, and return those of it that have been put back in the line."""
+    job, claims = leader.job, leader.claims
+    storage, line = coordinator(claims.storage, "bulk"), gate_line(leader.runtime, leader.task)
+    if job.line != line and len(hand) < size:
+        hand += _from_the_queue(leader, size - len(hand))
+    opened = float("inf") if leader.forced else _pass_gate(leader, line, hand)
+    if opened is None:
+        return hand
+    taken = storage.claim_line(line, job.queue, size - len(hand), claims.lease)
+    claims.hold(taken)
+    hand += taken
+    late = [one for one in taken if one.available_at > opened]
+    if late or len(hand) == size:
+        outcomes = [Outcome(one.claim, "block", line=line) for one in late]
+        storage.commit(Change(outcomes=outcomes, wakes=[Wake(line, job.queue)]))
+    return late
+
+
+def _goes_alone(job: Record, message: Any) -> bool:
+    """Celery's request drops or fails these, and should not take others down with them."""
+    expires = message.headers.get("expires")
+    return bool(
+        job.started
+        or job.cancelled
+        or job.id in state.revoked
+        or (expires and not timing.seconds_until(expires, None))
+        or (state.revoked_stamps and message.headers.get("stamps"))
+    )
+
+
+def _same_kind(job: Record, nearby: deque[Record], most: int) -> list[Record]:
+    found = [one for one in nearby if one[2:4] == job[2:4]][:most]
+    for one in found:
+        nearby.remove(one)
+    return found
+
+
+def _from_the_queue(leader: StoredDelivery, most: int) -> list[Record]:
+    """Jobs whose sender did not know them as bulk ones stand in the queue, not in the line."""
+    claims, job = leader.claims, leader.job
+    ahead = claims.take([job.queue], most, -MAX_PRIORITY, reap=False)
+    for other in ahead:
+        if other.name != job.name:
+            claims.settle(Outcome(other.claim, "release"))
+    return [one for one in ahead if one.name == job.name]
+
+
+def _pass_gate(leader: StoredDelivery, line: str, hand: list[Record]) -> float | None:
+    """When the run that they belong to was opened. None after blocking them."""
+    gate, entrant = leader.task.flow_rules.gate, Entrant(leader.job, {"gate": line})
+    if gate.is_always_open:
+        return float("inf")
+
+    def decide(ledger: Ledger) -> float | None:
+        refusal: Refusal | None = gate.check_group(ledger, entrant, [j.available_at for j in hand])
+        if refusal is None:
+            return float(gate.opened_at(ledger, entrant))
+        engine.block(ledger, hand, line, refusal)
+        return None
+
+    storage = coordinator(leader.claims.storage, "A gate")
+    return transact(storage, decide, [f"{line}:{leader.job.queue}"], [job.claim for job in hand])
+
+
+def _read(
+    leader: StoredDelivery, jobs: list[Record], nearby: deque[Record]
+) -> list[StoredDelivery]:
+    runtime, claims, ids, followers = leader.runtime, leader.claims, {leader.id}, []
+    known = runtime.app.tasks
+    for job in jobs:
+        message = StoredMessage(job, claims)
+        message.accept = runtime.accept
+        follower = StoredDelivery(message, runtime)
+        try:
+            intake.admit(message, follower, known)
+            alone = _goes_alone(job, message)
+        except Exception as error:
+            intake.refuse(message, follower, error)
+            continue
+        finally:
+            message.__dict__.pop("delivery", None)
+        if alone:
+            nearby.append(job)
+        elif job.id in ids or follower.secret > leader.secret:
+            follower.end(SKIPPED)
+        else:
+            ids.add(job.id)
+            claims.riding.add(job.claim)
+            claims.fronts.pop(job.claim, None)
+            followers.append(follower)
+    return followers

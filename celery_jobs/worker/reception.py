@@ -1,0 +1,29 @@
+"""The checks between a message's arrival and its request, for every way of running jobs."""
+
+from collections import deque
+from collections.abc import Container
+from typing import Any
+
+from celery_jobs.storage import Record
+from celery_jobs.worker import intake
+from celery_jobs.worker.delivery import Delivery, StoredDelivery
+from celery_jobs.worker.gather import gather
+from celery_jobs.worker.suspects import Suspects
+
+
+class Reception:
+    def __init__(self, known: Container[str]) -> None:
+        self._known, self._suspects = known, Suspects()
+
+    def clears(
+        self, message: Any, delivery: Delivery, nearby: deque[Record], limit: int | None = None
+    ) -> bool:
+        """Whether it is to run now. Raises the reason if it can never run as it is."""
+        intake.admit(message, delivery, self._known)
+        if not isinstance(delivery, StoredDelivery):
+            return True
+        if delivery.job.lost > 1 and not self._suspects.admit(delivery):
+            return False
+        if not getattr(delivery.task, "flow_rules", None) or not delivery.task.bulk:
+            return True
+        return gather(delivery, message, nearby, limit)

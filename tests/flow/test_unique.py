@@ -1,0 +1,161 @@
+"""Unique and debounced jobs."""
+
+import time
+from collections import Counter
+
+import pytest
+
+from celery_jobs import ConfigurationError, Unique, dispatch, dispatch_many
+from tests.support.flows import (
+    APP,
+    Debounced,
+    Distinct,
+    DistinctByData,
+    OncePerPeriod,
+    UntilStarted,
+    variant,
+)
+from tests.support.shop import echo
+from tests.support.site import KEY_A, KEY_B
+
+RACE = """
+import sys, time
+from tests.support.flows import Distinct, shop
+shop.app.finalize()
+print("set", flush=True)
+while not __import__("os").path.exists("go"):
+    time.sleep(0.001)
+for n in range(40):
+    Distinct.delay(str(n), data={"a": 1, "b": 2}) if sys.argv[1] == "0" else Distinct.delay(
+        label=str(n), data={"b": 2, "a": 1}
+    )
+"""
+
+
+def test_a_duplicate_stores_nothing_and_gives_the_first_result(anywhere):
+    first, second = dispatch(Distinct.s("a", data=1)), Distinct.delay("a", data=1)
+    many = dispatch_many([Distinct.s("a", data=1), Distinct.s("b"), Distinct.s("b", data=None)])
+    assert [r.duplicate for r in (first, second, *many)] == [False, True, True, False, True]
+    assert (second.id, many[0].id, many[2].id) == (first.id, first.id, many[1].id)
+    assert (anywhere.jobs.process(), second.get(timeout=1)) == (2, 1)
+    assert not dispatch(Distinct.s("a", data=1)).duplicate
+
+
+def test_racing_processes_make_one_job_of_each_call(anywhere):
+    racers = [anywhere.spawn("-c", RACE, str(n % 2)) for n in range(3)]
+    anywhere.until(lambda: all("set" in racer.logs() for racer in racers))
+    (anywhere.folder / "go").touch()
+    assert [racer.popen.wait(30) for racer in racers] == [0] * 3, anywhere.logs()
+    assert anywhere.jobs.pending_count() == 40
+
+
+@pytest.mark.parametrize(
+    "script", [("raise", "ok"), ("kill", "ok"), ("kill-worker", "ok"), ("expected",)]
+)
+def test_a_failure_or_a_crash_keeps_the_retry_and_then_frees_the_key(anywhere, script):
+    result = dispatch(DistinctByData.s("job", *script, data=1))
+    worker = anywhere.worker(app=APP, worker_lost_wait=0.1)
+    if script[0] == "kill-worker":
+        worker.popen.wait(30)
+        assert dispatch(DistinctByData.s("twin", data=1)).duplicate
+        anywhere.worker(app=APP)
+    anywhere.gone(result) if len(script) > 1 else anywhere.failure(result)
+    assert not dispatch(DistinctByData.s("next", data=1)).duplicate
+    anywhere.ended("next")
+    assert Counter(anywhere.order()) == {"job": len(script), "next": 1}
+
+
+def test_until_started_lets_a_twin_queue_behind_a_job_that_then_fails(anywhere):
+    first = dispatch(UntilStarted.s("a", "wait:go raise", "ok", data=1))
+    assert dispatch(UntilStarted.s("early", data=1)).duplicate
+    anywhere.worker(app=APP)
+    anywhere.started("a")
+    twin = dispatch(UntilStarted.s("b", data=1), delay=1.5)
+    anywhere.open("go")
+    anywhere.gone(first)
+    assert (twin.duplicate, dispatch(UntilStarted.s("c", data=1)).id) == (False, twin.id)
+    anywhere.ended("a", "b")
+
+
+def test_a_period_outlasts_the_job(each_storage):
+    dispatch(OncePerPeriod.s("a"))
+    assert (each_storage.jobs.process(), dispatch(OncePerPeriod.s("a")).duplicate) == (1, True)
+    each_storage.until(lambda: not dispatch(OncePerPeriod.s("a")).duplicate, 5)
+
+
+@pytest.mark.parametrize("end", ["cancel", "purge", "no key"])
+def test_a_job_that_never_runs_frees_its_key(each_storage, end):
+    site, result = each_storage, dispatch(Distinct.s("a"), delay=0 if end == "no key" else 600)
+    if end != "no key":
+        site.jobs.cancel(result.id) if end == "cancel" else site.app.control.purge()
+    assert site.configure(jobs_key=None).jobs.process() == 0
+    site.configure(jobs_key=KEY_A)
+    assert not dispatch(Distinct.s("a")).duplicate
+
+
+def test_keys_reveal_nothing_and_survive_rotation(each_storage):
+    site, first = each_storage, dispatch(DistinctByData.s("a", data="hush"))
+    tie = site.jobs.storage.get(first.id).ties
+    for key in (f"{KEY_B},{KEY_A}", KEY_B):
+        site.configure(jobs_key=key)
+        assert dispatch(DistinctByData.s("b", data="hush")).id == first.id
+    assert b"hush" not in site.stored_bytes()
+    site.configure(jobs_key=None)  # Without the secret, the same key has another name.
+    assert site.jobs.storage.get(dispatch(DistinctByData.s("c", data="hush")).id).ties != tie
+
+
+FOREIGN = """
+import json, os, sys
+from celery import Celery
+app = Celery()
+app.conf.update({**json.loads(os.environ["SHOP_SETTINGS"]), "result_backend": None, "include": []})
+for label in sys.argv[2:]:
+    app.send_task(sys.argv[1], [label], {"data": 1})
+"""
+
+
+@pytest.mark.parametrize(("task", "runs"), [(DistinctByData, "a"), (Debounced, "c")])
+def test_rules_hold_for_a_sender_that_does_not_know_them(anywhere, task, runs):
+    anywhere.configure(jobs_key=None)
+    if task is DistinctByData:
+        dispatch(task.s("a", data=1), delay=4)
+    url = anywhere.settings["broker_url"]
+    prefix = anywhere.settings.get("broker_transport_options", {}).get("global_keyprefix")
+    url += f"?global_keyprefix={prefix}" if url.startswith("jobs+redis") else ""
+    anywhere.worker(app=APP, concurrency=1).ready()
+    assert anywhere.spawn("-c", FOREIGN, task.name, "b", "c", broker_url=url).popen.wait(30) == 0
+    anywhere.ended(runs)
+    anywhere.until(lambda: anywhere.jobs.pending_count() == 0)
+    assert anywhere.order() == [runs]
+
+
+def test_a_step_of_a_chain_is_never_a_duplicate(site):
+    dispatch(Distinct.s("a"), delay=600)
+    result = dispatch(Distinct.si("a") | echo.s() | Distinct.si("a"))
+    assert (site.jobs.process(), result.get(timeout=1)) == (3, None)
+
+
+def test_debounce_runs_the_last_call_once_things_are_quiet(anywhere):
+    anywhere.worker(app=APP).ready()
+    results = []
+    for n in range(4):
+        time.sleep(0.1)
+        sent = time.time()
+        results.append(dispatch(Debounced.s(str(n), data=1)))
+    dispatch(Debounced.s("other key", data=2))
+    assert anywhere.jobs.pending_count() == 2
+    anywhere.ended("3", "other key")
+    assert (sorted(anywhere.order()), anywhere.starts("3")[0]["time"] >= sent + 0.8) == (
+        ["3", "other key"],
+        True,
+    )
+    assert [result.state for result in results[:3]] == ["REVOKED"] * 3
+
+
+def test_a_key_function_that_raises_stores_nothing(site):
+    broken = variant("broken_key", unique=Unique(key=lambda *args, **kwargs: 1 / 0))
+    with pytest.raises(ZeroDivisionError):
+        dispatch_many([Distinct.s("a"), broken.s("b")])
+    with pytest.raises(ConfigurationError, match="cannot be compared"):
+        dispatch(variant("odd_key", unique=Unique(key=lambda *_, **__: object())).s("a"))
+    assert site.jobs.pending_count() == 0

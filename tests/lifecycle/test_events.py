@@ -1,0 +1,45 @@
+"""Events in another process."""
+
+from celery_jobs import dispatch
+from celery_jobs.lifecycle import audience
+from tests.support.shop import Act
+
+
+def test_a_listener_hears_of_a_job_that_began_before_it(anywhere, pool):
+    result = dispatch(Act.s("job", "wait:go raise", "sleep:0.05", data="hush"))
+    dispatch(Act.s("later"), delay=600)
+    anywhere.worker(pool=pool)
+    anywhere.started("job")
+    with anywhere.jobs.listen(timeout=30) as listener:
+        anywhere.open("go")
+        heard = {}
+        for event in listener:
+            heard[event.type] = event
+            if event.type == "queue_empty" and "job_completed" in heard:
+                break
+            if event.type == "job_completed":
+                assert anywhere.jobs.get(result.id) is None
+    failed, started, done = heard["job_failed"], heard["job_processing"], heard["job_completed"]
+    assert (failed.id, failed.name, failed.attempts, failed.will_retry) == (
+        result.id,
+        "act",
+        1,
+        True,
+    )
+    assert (failed.error, failed.pending) == ("ValueError: job went wrong hush", 2)
+    assert (started.attempt, done.queue, done.pending) == (2, anywhere.queue, 1)
+    assert (done.duration_ms >= 50, heard["queue_empty"].processed_count >= 1) == (True, True)
+    assert b"hush" not in anywhere.stored_bytes()
+
+
+def test_nothing_is_sent_or_counted_while_nobody_listens(site, monkeypatch):
+    counts = []
+    monkeypatch.setattr(audience.Audience, "pending", lambda *args: counts.append(args))
+    cursor, _ = site.jobs.storage.read(audience.BOARD, None)
+    dispatch(Act.s("job"))
+    assert site.jobs.process() == 1
+    assert (site.jobs.storage.read(audience.BOARD, cursor)[1], counts) == ([], [])
+
+
+def test_a_listener_ends_after_its_timeout(site):
+    assert list(site.jobs.listen(timeout=0.05)) == []
