@@ -21,7 +21,9 @@ def counts(runtime: Runtime, queues: Iterable[str]) -> dict[str, int]:
         for queue in queues:
             try:
                 with connection.channel() as channel:
-                    found[queue] = int(channel.queue_declare(queue, passive=True).message_count)
+                    # Under a key prefix, kombu's passive declaration looks for the wrong key.
+                    passive = runtime.broker is not Broker.REDIS
+                    found[queue] = int(channel.queue_declare(queue, passive=passive).message_count)
             except connection.channel_errors as error:
                 if "NOT_FOUND" not in str(error):
                     raise

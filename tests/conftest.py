@@ -30,7 +30,7 @@ def pytest_collection_modifyitems(config, items):
     items[:] = [item for item in items if not re.search(r"/jobs\b.*(threads|solo)", item.name)]
     if config.getoption("--all"):
         return
-    axes, groups = ("anywhere", "each_storage", "beside", "own_pool", "pool"), {}
+    axes, groups = ("anywhere", "each_storage", "beside", "own_pool", "on_a_server", "pool"), {}
     for item in items:
         spec = getattr(item, "callspec", None)
         rest = spec and repr([spec.params[name] for name in spec.params if name not in axes])

@@ -7,6 +7,7 @@ from typing import Any
 from kombu.utils.uuid import uuid
 
 from celery_jobs.runtime import Runtime
+from celery_jobs.storage.url import mask_url
 
 #: kombu rebuilds pooled connections from their arguments, and `inspect stats` shows those as JSON.
 #: So a connection carries a name for its runtime, not the object.
@@ -25,6 +26,9 @@ def connection_factory(connection_class: Any, runtime: Runtime) -> Callable[...,
             # kombu would split the URL at a semicolon, even inside a password.
             hostname = f"{scheme.lower()}://{rest.replace(';', '%3B')}"
             if url == runtime.broker_url:
+                hostname = mask_url(
+                    hostname
+                )  # `inspect stats` shows it, and the runtime has it whole.
                 options = kwargs.get("transport_options") or {}
                 kwargs["transport_options"] = {**options, OPTION: name}
         return connection_class(hostname, *args, **kwargs)

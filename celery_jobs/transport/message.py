@@ -11,7 +11,7 @@ from celery_jobs.lifecycle.finish import COMPLETED, SKIPPED, Ending, outcome_of
 from celery_jobs.storage import Record
 from celery_jobs.transport import codec
 from celery_jobs.transport.claims import Claims
-from celery_jobs.transport.wire import Wire
+from celery_jobs.transport.wire import REDELIVERED_PROPERTY, Wire
 
 
 class StoredMessage(kombu.Message):  # type: ignore[misc]
@@ -25,7 +25,7 @@ class StoredMessage(kombu.Message):  # type: ignore[misc]
         route = wire.properties.pop("delivery_info", None)
         if not isinstance(route, dict):
             route = {"exchange": "", "routing_key": job.queue}
-        route["redelivered"] = job.lost > 0
+        route["redelivered"] = job.lost > 0 or REDELIVERED_PROPERTY in wire.properties
         fields = wire.body, job.key, wire.content_type, wire.content_encoding, route
         super().__init__(*fields, wire.properties, wire.headers, channel=channel)
 

@@ -32,6 +32,7 @@ MAX_ATTEMPTS_PROPERTY = "jobs_max_attempts"
 PRIORITY_PROPERTY = "jobs_priority"
 #: Says that the sender knew the flow rules of the Job, and has applied them.
 RULES_PROPERTY = "jobs_rules"
+REDELIVERED_PROPERTY = "jobs_redelivered"
 #: Set by `retry_failed(alone=True)`.
 ALONE_PROPERTY = "jobs_alone"
 
@@ -86,6 +87,9 @@ class Wire(NamedTuple):
         route = {"exchange": exchange, "routing_key": key}
         kept = {name: value for name, value in properties.items() if value is not None}
         return Wire(*self[:3], {**kept, "priority": priority, "delivery_info": route}, self.body)
+
+    def redelivered(self) -> "Wire":
+        return self._replace(properties={**self.properties, REDELIVERED_PROPERTY: True})
 
     def publish_options(self) -> dict[str, Any]:
         return dict(zip(self._fields[:3], self[:3], strict=True))

@@ -10,7 +10,7 @@ from celery_jobs.job import Job
 from celery_jobs.lifecycle import history
 from celery_jobs.lifecycle.finish import DEFERRED, SKIPPED, Ending, as_failed, outcome_of
 from celery_jobs.runtime import Runtime
-from celery_jobs.storage import Record
+from celery_jobs.storage import NewJob, Record
 from celery_jobs.transport.message import StoredMessage
 from celery_jobs.transport.wire import Wire
 
@@ -183,6 +183,12 @@ class StoredDelivery(Delivery):
             return
         is_job = isinstance(task, Job)
         once = task is not None and (task.max_attempts == 1 if is_job else not task.acks_late)
+        if (
+            kind == "released" and not is_job
+        ):  # As a broker would, say that it has been here before.
+            ending = ending._replace(
+                replacement=NewJob(*job[1:5], Wire.unpack(job.message).redelivered().pack())
+            )
         outcome = outcome_of(job, ending, once=once, plain=not is_job)
         tied, admitted = None, kind == "completed"
         may_hold = is_job and task.flow_rules and (self.late or task.concurrency)

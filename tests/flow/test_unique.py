@@ -119,11 +119,13 @@ def test_rules_hold_for_a_sender_that_does_not_know_them(anywhere, task, runs):
     anywhere.configure(jobs_key=None)
     if task is DistinctByData:
         dispatch(task.s("a", data=1), delay=4)
-    url = anywhere.settings["broker_url"]
-    prefix = anywhere.settings.get("broker_transport_options", {}).get("global_keyprefix")
-    url += f"?global_keyprefix={prefix}" if url.startswith("jobs+redis") else ""
     anywhere.worker(app=APP, concurrency=1).ready()
-    assert anywhere.spawn("-c", FOREIGN, task.name, "b", "c", broker_url=url).popen.wait(30) == 0
+    assert (
+        anywhere.spawn("-c", FOREIGN, task.name, "b", "c", broker_url=anywhere.own_url).popen.wait(
+            30
+        )
+        == 0
+    )
     anywhere.ended(runs)
     anywhere.until(lambda: anywhere.jobs.pending_count() == 0)
     assert anywhere.order() == [runs]

@@ -93,8 +93,12 @@ def test_wrong_arguments_from_elsewhere_fail_at_once(site):
 def test_loose_annotations_leave_values_as_they_are(site):
     class Loose(Job):
         def handle(
-            self, a: "Unimportable", b: dict[str, Any], c: dict[int, set[int]], d: str = None
-        ):  # noqa: RUF013
+            self,
+            a: "Unimportable",
+            b: dict[str, Any],
+            c: dict[int, set[int]],
+            d: str = None,  # noqa: RUF013
+        ):
             return repr((a, b, c, d))
 
     result = dispatch(Loose.s([1], {"at": AT, "id": ID}, {1: {2}}, None))

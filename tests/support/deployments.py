@@ -204,6 +204,7 @@ beside = deployment_fixture(DEPLOYMENTS[3:], "Each stock broker in turn.")
 rabbit = deployment_fixture(DEPLOYMENTS[4:], "RabbitMQ as the broker, with SQLite as the storage.")
 own_pool = deployment_fixture(WITH_OWN_POOL, "celery_jobs:Pool on each storage in turn.")
 both_pools = deployment_fixture(["sqlite", "sqlite/jobs"], "Prefork and celery_jobs:Pool in turn.")
+on_a_server = deployment_fixture(DEPLOYMENTS[1:] + WITH_OWN_POOL[1:], "Each but SQLite.")
 anywhere = deployment_fixture(DEPLOYMENTS + WITH_OWN_POOL, "Each deployment and process pool.")
 
 

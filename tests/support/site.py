@@ -64,6 +64,13 @@ class Site:
     def queue(self):
         return self.app.conf.task_default_queue
 
+    @property
+    def own_url(self):
+        """The broker URL, for a program that does not have the other settings."""
+        url = self.settings["broker_url"]
+        prefix = self.settings.get("broker_transport_options", {}).get("global_keyprefix")
+        return f"{url}?global_keyprefix={prefix}" if url.startswith("jobs+redis") else url
+
     def environment(self, **settings):
         return {
             **os.environ,

@@ -54,3 +54,6 @@ SELECT 1 FROM turn
 
 -- name: durability
 SELECT name FROM pg_settings WHERE name IN ('fsync', 'synchronous_commit') AND setting = 'off'
+
+-- name: pid
+SELECT pg_backend_pid()

@@ -198,13 +198,16 @@ class PostgresStorage(SQLStorage, Transactional):
     def watch(self) -> Watcher | None:
         connection = self._pool.connect(time.monotonic() + self._pool.timeout)
         try:
-            connection.execute(self._sql["listen"])
+            # A pooler makes up the process id. A LISTEN would stay on some shared connection.
+            if connection.execute(self._sql["pid"]).fetchall()[0][0] == connection.info.backend_pid:
+                connection.execute(self._sql["listen"])
+                return _Listener(connection)
         except psycopg.Error as error:
-            connection.close()
             if isinstance(error, psycopg.OperationalError):
+                connection.close()
                 raise QueueUnavailable(f"PostgreSQL is unavailable: {error}") from error
-            return None  # Some poolers refuse LISTEN. Others accept it and deliver nothing.
-        return _Listener(connection)
+        connection.close()
+        return None
 
     def warnings(self) -> list[str]:
         return [

@@ -128,6 +128,8 @@ class Server:
 
 def _exchange(connection: Any, command: tuple[Any, ...]) -> Any:
     try:
+        if not connection._sock:
+            connection.connect()  # Only this asks the Sentinels; sending would try localhost.
         connection.send_command(*command)
         return connection.read_response()
     except redis.exceptions.NoScriptError:

@@ -284,8 +284,9 @@ class RedisStorage(Storage, Inspectable, Watchable, Coordinator, Noticeboard):
         return list(self._server.run("MGET", *map(self._value, names))) if names else []
 
     def set_value(self, name: str, value: bytes, ttl: float | None) -> None:
-        expiry = () if ttl is None else ("PX", milliseconds(ttl))
-        self._server.run("SET", self._value(name), value, *expiry)
+        request = self._request("set_value")
+        request.blob(value)
+        request.send(given(name=name, ttl=milliseconds(ttl)))
 
     def delete_value(self, name: str) -> None:
         self._server.run("DEL", self._value(name))

@@ -66,6 +66,8 @@ class Handle:
         self.stopping = False
         self.shadows: dict[Claim, tuple[Entry, Any]] = {}
         self._warned: set[Claim] = set()
+        #: The claims whose outcome this process has taken over.
+        self._taken: set[Claim] = set()
         self._renewed = time.monotonic()
         self._kill_at: float | None = None
 
@@ -164,7 +166,9 @@ class Handle:
             riding = [one for one in self.board.entries(RIDING) if one.leader == entry.slot]
             found = map(self._delivery, self._fetch(riding).values())
             delivery.followers = [follower for _, follower in filter(None, found)]
-        self._claims.hold([one.job for one in (delivery, *delivery.followers)])
+        jobs = [one.job for one in (delivery, *delivery.followers)]
+        self._claims.hold(jobs)
+        self._taken.update(job.claim for job in jobs)
         self._kill_at = time.monotonic() + KILL_SECONDS
         return True
 
@@ -215,7 +219,7 @@ class Handle:
                         _raised(WorkerLostError(f"Worker exited prematurely: {cause}."))
                     )
         for entry in board.entries(COMPLETED, CLAIMED, ENDED, RIDING, RUNNING):
-            if entry.claim not in claims.open:
+            if entry.claim not in self._taken:
                 claims.settle_other(
                     Outcome(entry.claim, "complete" if entry.status == COMPLETED else "release")
                 )

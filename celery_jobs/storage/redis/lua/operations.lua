@@ -175,13 +175,20 @@ return soonest and tostring(soonest)
 -- name: clock
 return at(0)
 
+-- name: set_value
+allow_when_full()
+local name = P .. 'value:' .. request.name
+if request.ttl then call('SET', name, ARGV[2], 'PX', request.ttl) else call('SET', name, ARGV[2]) end
+
 -- name: add_member
+allow_when_full()
 local set = P .. 'value:' .. request.name
 call('SADD', set, request.member)
 if request.ttl then call('PEXPIRE', set, request.ttl) else call('PERSIST', set) end
 return call('SCARD', set)
 
 -- name: post
+allow_when_full()
 local board = P .. 'board:' .. request.board
 local oldest = string.format('%d', now * 1000 - request.ttl)
 call('XADD', board, 'MINID', '~', oldest, '*', 'notice', ARGV[2])
@@ -205,7 +212,7 @@ end
 for i, key in ipairs(request.keys) do
   if not holds(key, request.tokens[i]) then return 0 end
 end
-if #request.keys > 0 then allow_when_full() end
+if #request.keys > 0 or #request.jobs == 0 then allow_when_full() end
 for _, new in ipairs(request.values) do
   local name = P .. 'value:' .. new.name
   if not new.value then
