@@ -45,22 +45,8 @@ def records(runtime: Runtime, queues: Iterable[str]) -> Iterator[Record]:
         read = _from_redis if runtime.broker is Broker.REDIS else _from_memory
         for queue in queues:
             for message in read(channel, queue):
-                job = _wire(message).job(queue, 0, runtime.app)
-                state: Any = job.state
-                yield Record(
-                    0,
-                    *job[:4],
-                    state,
-                    job.attempts,
-                    0,
-                    False,
-                    False,
-                    None,
-                    0,
-                    0,
-                    None,
-                    job.errors,
-                    job.message,
+                yield (
+                    _wire(message).job(queue, 0, runtime.app).as_record(0)._replace(available_at=0)
                 )
 
 

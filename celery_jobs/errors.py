@@ -50,3 +50,7 @@ class WrongArguments(TypeError):
 
 class NotInJob(RuntimeError):
     """`context()` was called outside a running Job."""
+
+
+#: Those whose text says all that an operator needs, with no traceback.
+EXPLAINED = (ConfigurationError, QueueUnavailable, JobNotFound, ChordFailed, NotListable)

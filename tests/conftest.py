@@ -16,7 +16,7 @@ for name in [name for name in os.environ if name.startswith("CELERY_") or name =
 
 def pytest_addoption(parser):
     parser.addoption(
-        "--all", action="store_true", help="run every deployment and pool of each test"
+        "--all", action="store_true", help="run the slow tests, and each test on every deployment"
     )
     parser.addoption(
         "--sample", default="", help="picks the one combination that runs without --all"
@@ -30,6 +30,8 @@ def pytest_collection_modifyitems(config, items):
     items[:] = [item for item in items if not re.search(r"/jobs\b.*(threads|solo)", item.name)]
     if config.getoption("--all"):
         return
+    config.hook.pytest_deselected(items=[item for item in items if "slow" in item.keywords])
+    items[:] = [item for item in items if "slow" not in item.keywords]
     axes, groups = ("anywhere", "each_storage", "beside", "own_pool", "on_a_server", "pool"), {}
     for item in items:
         spec = getattr(item, "callspec", None)

@@ -11,7 +11,7 @@ from celery_jobs.errors import ConfigurationError, DecryptionError
 
 MIN_KEY_CHARACTERS = 32
 KEY_ID_BYTES = 8
-ADVICE = f"use at least {MIN_KEY_CHARACTERS} (`openssl rand -hex 32` makes a key)"
+ADVICE = f"use at least {MIN_KEY_CHARACTERS} (`celery jobs keygen` makes one)"
 
 
 class Key:

@@ -45,8 +45,8 @@ def entry(
     if trace is None:
         trace = "".join(traceback.format_exception(exc))
     text = {
-        "message": _shorten(message, MAX_MESSAGE_CHARACTERS),
-        "traceback": _shorten(trace, MAX_TRACEBACK_CHARACTERS),
+        "message": shorten(message, MAX_MESSAGE_CHARACTERS),
+        "traceback": shorten(trace, MAX_TRACEBACK_CHARACTERS),
     }
     if keyring:
         label = envelope.Label("error", job_id)
@@ -65,7 +65,7 @@ def type_of(line: str) -> str:
     return kind if parsing.is_label(kind) else ""
 
 
-def _shorten(text: str, limit: int) -> str:
+def shorten(text: str, limit: int) -> str:
     if len(text) <= limit:
         return text
     return f"{text[: limit // 2]}\n[{len(text) - limit} characters cut]\n{text[-limit // 2 :]}"

@@ -33,6 +33,14 @@ class NewJob(NamedTuple):
     line: str | None = None
     ties: str = ""
 
+    def as_record(self, now: float) -> "Record":
+        """As it would be if it were stored at `now`, but with no key."""
+        return Record(
+            0, self.id, self.name, self.queue, self.priority, self.state, self.attempts, 0, False,
+            False, None, now, now + self.delay, None, self.errors, self.message, self.line,
+            self.ties,
+        )  # fmt: skip
+
 
 class Demand(NamedTuple):
     """What a worker asks for."""

@@ -1,10 +1,4 @@
-"""The contract suite for storages. It needs pytest.
-
-class TestMyStorage(StorageContract):
-    @pytest.fixture
-    def storage(self, tmp_path):
-        return MyStorage(tmp_path)
-"""
+"""A pytest plug-in with the `job_queue` fixture, and the contract suite for storages."""
 
 import pytest
 
@@ -14,9 +8,10 @@ pytest.register_assert_rewrite(
 
 from celery_jobs.testing.coordination import CoordinationContract  # noqa: E402
 from celery_jobs.testing.core import CoreContract  # noqa: E402
+from celery_jobs.testing.fixture import QueueUnderTest, job_queue, jobs_app  # noqa: E402
 from celery_jobs.testing.optional import OptionalContracts  # noqa: E402
 
-__all__ = ["StorageContract"]
+__all__ = ["QueueUnderTest", "StorageContract", "job_queue", "jobs_app"]
 
 
 class StorageContract(CoreContract, OptionalContracts, CoordinationContract):

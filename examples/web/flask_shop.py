@@ -25,6 +25,8 @@ class InAppContext(Task):
 broker = os.environ.get("BROKER_URL", "jobs+sqlite:///jobs.db")
 app = Celery("flask_shop", broker=broker, backend="jobs", task_cls=InAppContext)
 jobs = celery_jobs.install(app)
+if not broker.startswith("jobs+"):
+    app.conf.jobs_database_url = os.environ.get("JOBS_DATABASE_URL")
 
 
 class SendWelcomeEmail(Job):

@@ -29,7 +29,14 @@ LEFT_OUT += " and not test_chord_header_id_duplicated_on_rabbitmq_msg_duplicatio
 SETUPS = {"stock": None, "redis": "", "jobs+redis": "jobs+"}
 
 #: By the end of a test's name: why it cannot pass. docs/adopting.md lists the same for users.
-DIFFERENCES = {}
+DIFFERENCES = {
+    "test_trace_log_arguments.test_task_success": "logs show no argument",
+    "test_trace_log_arguments.test_task_failed": "logs show no argument",
+    "test_Inspect.test_active": "inspect shows no argument",
+    "test_Inspect.test_scheduled": "inspect shows no argument",
+    "test_Inspect.test_query_task": "inspect shows no argument",
+    "test_chord.test_chord_on_error": "it reads results straight from Redis, where they are encrypted",
+}
 
 
 def download(folder):

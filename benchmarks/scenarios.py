@@ -1,0 +1,148 @@
+"""What is measured. Each scenario yields (row, column, figure) for one run."""
+
+import json
+import statistics
+import time
+
+from benchmarks.stage import STORAGES, SYSTEMS, Stage
+
+FAST = ("Pool", "Taskiq", "PgQueuer")
+
+
+def backlog_for(name):
+    """Enough for about a second or more."""
+    return 40_000 if name.startswith(FAST) else 8_000
+
+
+def peers(chosen):
+    for name in filter(chosen, SYSTEMS):
+        with Stage(name) as stage:
+            if not name.startswith("Pool"):  # Sending is the same under either pool.
+                yield name, "send one /s", stage.send("send_each", singly := 2000)
+            else:
+                singly = 0
+            if name.startswith("bare"):
+                continue
+            rate = stage.send("send_many", backlog_for(name) - singly)
+            yield name, "send many /s", rate
+            yield name, "drain /s", stage.drain(backlog_for(name))
+            time.sleep(0.3)
+            yield name, "idle latency p50, ms", statistics.median(stage.latencies(25, 0.05))
+
+
+def idle(chosen):
+    for name in filter(
+        chosen, ["Celery, Redis", *(f"{p}, {s}" for p in ("Pool", "prefork") for s in STORAGES)]
+    ):
+        with Stage(name) as stage:
+            stage.send("send_each", 10)
+            stage.start()
+            stage.reach(10)
+            time.sleep(4)
+            yield name, "% of a core", stage.idle_percent(10)
+
+
+WORKLOADS = {
+    "5 ms of I/O": ({"sleep": 0.005}, 0, 500),
+    "100 B": ({}, 100, None),
+    "10 kB": ({}, 10_000, 5000),
+    "1 MB": ({}, 1_000_000, 200),
+    "10 priorities": ({"mixed": True}, 0, None),
+}
+COMPARED = [
+    "Celery, Redis",
+    "Huey, SQLite",
+    "Taskiq, Redis",
+    "PgQueuer, PostgreSQL",
+    *(f"Pool, {s}" for s in STORAGES),
+]
+
+
+def workloads(chosen):
+    for name in filter(chosen, COMPARED):
+        for column, (setup, size, jobs) in WORKLOADS.items():
+            if "mixed" in setup and name.startswith("Taskiq"):
+                continue  # Its streams have no priorities.
+            jobs = jobs or backlog_for(name) // 2
+            if "sleep" in setup and name.startswith(FAST):  # These can await many at once.
+                setup, jobs = {**setup, "task": "async"}, 8000
+            with Stage(name, **setup) as stage:
+                stage.send("send_many", jobs, size=size)
+                yield name, f"{column} /s", stage.drain(jobs)
+        with Stage(name) as stage:
+            stage.send("send_each", 1)
+            stage.start()
+            stage.reach(1)
+            waits = stage.latencies(2000, 0.001)
+            yield name, "1,000/s: p50, ms", statistics.median(waits)
+            yield name, "1,000/s: p99, ms", statistics.quantiles(waits, n=100)[-1]
+
+
+def backlogs(chosen):
+    for name in filter(chosen, (f"Pool, {storage}" for storage in STORAGES)):
+        with Stage(name) as stage:
+            # Each figure is for the first 90,000 jobs that are drained from a backlog of that size.
+            for size in (100_000, 1_000_000):
+                stage.send("send_many", size)
+                yield name, f"drain of {size:,} /s", stage.drain(100_000)
+                yield name, f"MiB at {size:,}", stage.megabytes()
+                stage.stop()
+
+
+def delayed(chosen):
+    for name in filter(chosen, ["prefork, SQLite"]):
+        for size in (0, 1_000_000):
+            with Stage(name) as stage:
+                stage.send("send_many", size or 1, {"delay": 86_400 * bool(size)})
+                stage.send("send_each", 1)
+                stage.start()
+                stage.reach(1 + (not size))
+                time.sleep(1)
+                row = f"{name}, {size:,} delayed"
+                yield row, "latency of a due job, ms", statistics.median(stage.latencies(25, 0.05))
+                yield row, "worker MiB", stage.megabytes()
+
+
+def flow(chosen):
+    for storage in filter(chosen, STORAGES):
+        for column, task, jobs in [
+            ("ordinary /s", "usual", 8000),
+            ("bulk /s", "bulk", 40_000),
+            ("10 keys /s", "10 keys", 3000),
+            ("10,000 keys /s", "10,000 keys", 3000),
+        ]:
+            with Stage(f"prefork, {storage}", task=task) as stage:
+                stage.send("send_many", 10_000 if "keys" in task else jobs)
+                yield storage, column, stage.drain(jobs)
+        with Stage(f"prefork, {storage}") as stage:
+            stage.send("send_many", 100_000, {"name": "blocked"})
+            stage.send("send_many", 8000)
+            yield storage, "beside 100,000 blocked /s", stage.drain(8000)
+        for size in (10_000, 100_000):
+            with Stage(f"Pool, {storage}") as stage:
+                seconds = size / stage.send("send_batch", size) + size / stage.drain(size)
+                yield storage, f"batch of {size:,}, µs per job", seconds / size * 1e6
+
+
+def operations(chosen):
+    for storage in filter(chosen, STORAGES):
+        for size in (100, 1_000_000):
+            with Stage(f"Pool, {storage}") as stage:
+                for row, figure in json.loads(
+                    stage.python("-m", "benchmarks.operations", str(size))
+                ).items():
+                    yield row, f"{storage}, {size:,}", figure
+
+
+def statistics_cost(chosen):
+    for name in filter(chosen, ["Pool, SQLite"]):
+        for row, module in (("with statistics", "celery_app"), ("without", "unmetered")):
+            with Stage(name, module=module) as stage:
+                stage.send("send_many", 100_000)
+                yield row, "drain /s", stage.drain(100_000)
+
+
+SCENARIOS = {
+    one.__name__: one
+    for one in (peers, idle, workloads, backlogs, delayed, flow, operations, statistics_cost)
+}

@@ -1,0 +1,178 @@
+"""Sets one system up on fresh storage, and times it."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import ExitStack, closing
+from functools import cache
+from itertools import count
+from pathlib import Path
+
+import psutil
+
+from benchmarks.work import RECORD
+from tests.support import servers
+from tests.support.processes import Process
+
+ROOT = Path(__file__).parents[1]
+POOL = {"worker_pool": "celery_jobs:Pool"}
+STORAGES = ("SQLite", "Redis", "PostgreSQL")
+
+
+def ours(server, pool=False, **setup):
+    return {
+        "module": "celery_app",
+        "server": server,
+        "library": "jobs",
+        "own": True,
+        "settings": POOL if pool else {},
+        **setup,
+    }
+
+
+SYSTEMS = {
+    "Celery, Redis": {"module": "celery_app", "server": "Redis"},
+    "Celery, RabbitMQ": {"module": "celery_app", "server": "RabbitMQ"},
+    "Huey, SQLite": {"module": "huey_app", "server": "SQLite"},
+    "Taskiq, Redis": {"module": "taskiq_app", "server": "Redis"},
+    "PgQueuer, PostgreSQL": {"module": "pgqueuer_app", "server": "PostgreSQL"},
+    **{f"bare write, {name}": {"module": "bare", "server": name} for name in STORAGES},
+    **{f"Pool, {name}": ours(name, True) for name in STORAGES},
+    **{f"prefork, {name}": ours(name) for name in STORAGES},
+    **{f"Jobs beside {name}": ours(name, own=False) for name in ("Redis", "RabbitMQ")},
+    **{
+        f"plain tasks beside {name}": ours(name, own=False, library="plain")
+        for name in ("Redis", "RabbitMQ")
+    },
+}
+
+lasting = ExitStack()
+_numbers = count()
+
+
+@cache
+def _server(kind):
+    return lasting.enter_context(closing(kind()))
+
+
+class Stage:
+    def __init__(self, name, **extra):
+        self.name, self.setup = name, {**SYSTEMS[name], **extra}
+        self._stack, self.workers = ExitStack(), []
+        self.folder = Path(tempfile.mkdtemp(prefix="jobs-bench-"))
+        self._stack.callback(shutil.rmtree, self.folder)
+        self.output = self.folder / "output"
+        self.output.touch()
+        self.setup["settings"] = dict(self.setup.get("settings", {}))
+        self.url = self._provide(self.setup["server"])
+        self.setup |= {
+            "url": f"jobs+{self.url}" if self.setup.get("own") else self.url,
+            "output": str(self.output),
+        }
+        self.environment = {
+            **os.environ,
+            "BENCH": json.dumps(self.setup),
+            "PYTHONPATH": str(ROOT),
+            "C_FORCE_ROOT": "1",
+        }
+
+    def _provide(self, server):
+        sqlite, name = f"sqlite:///{self.folder}/jobs.db", f"bench{next(_numbers)}"
+        if server == "Redis":  # With its append-only file, synced each second.
+            return self._stack.enter_context(closing(servers.Redis())).url
+        if server == "RabbitMQ":
+            self.setup["settings"] |= {"task_default_queue": name, "jobs_database_url": sqlite}
+            return _server(servers.RabbitMQ).url
+        if server == "PostgreSQL":
+            import psycopg
+
+            admin = self._stack.enter_context(
+                psycopg.connect(_server(servers.Postgres).url, autocommit=True)
+            )
+            admin.execute(f"CREATE DATABASE {name}")
+            self._stack.callback(admin.execute, f"DROP DATABASE {name} WITH (FORCE)")
+            return f"{_server(servers.Postgres).url.rpartition('/')[0]}/{name}"
+        return sqlite
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exc_info):
+        self.stop()
+        self._stack.close()
+
+    def python(self, *arguments):
+        done = subprocess.run(
+            [sys.executable, *arguments],
+            env=self.environment,
+            capture_output=True,
+            text=True,
+            check=False,
+        )
+        assert done.returncode == 0, done.stderr
+        return done.stdout.splitlines()[-1]
+
+    def send(self, how, count, options=None, **shape):
+        """Jobs per second."""
+        request = json.dumps([how, {"count": count, **shape}, options or {}])
+        return count / float(self.python("-m", "benchmarks.produce", request))
+
+    def start(self):
+        module = f"benchmarks.systems.{self.setup['module']}"
+        for command in json.loads(
+            self.python("-c", f"import json, {module} as m; print(json.dumps(m.WORKERS))")
+        ):
+            log = self.folder / "worker.log"
+            self.workers.append(Process([sys.executable, "-m", *command], log, self.environment))
+
+    def stop(self):
+        while self.workers:
+            self.workers.pop().kill()
+
+    @property
+    def done(self):
+        return self.output.stat().st_size // RECORD.size
+
+    def reach(self, jobs):
+        """When that many jobs had run, and how many had by then."""
+        deadline = time.monotonic() + 900
+        while (done := self.done) < jobs:
+            if time.monotonic() > deadline or not all(worker.alive for worker in self.workers):
+                raise RuntimeError(f"{self.name} stopped at {done}:\n{self.workers[0].logs()}")
+            time.sleep(0.004)
+        return time.perf_counter(), done
+
+    def drain(self, jobs):
+        """Start the workers, and return the jobs per second from 10% to 100% of `jobs`."""
+        before = self.done
+        self.start()
+        (began, first), (ended, last) = self.reach(before + jobs // 10), self.reach(before + jobs)
+        return (last - first) / (ended - began)
+
+    def latencies(self, count, pause):
+        """Of jobs that are sent while the workers run, in milliseconds."""
+        before = self.done
+        self.send("send_each", count, pause=pause)
+        self.reach(before + count)
+        return [seconds * 1000 for (seconds,) in RECORD.iter_unpack(self.output.read_bytes())][
+            before:
+        ]
+
+    def _processes(self):
+        mains = [psutil.Process(worker.pid) for worker in self.workers]
+        return [one for main in mains for one in (main, *main.children(recursive=True))]
+
+    def megabytes(self):
+        return sum(process.memory_info().rss for process in self._processes()) / 2**20
+
+    def idle_percent(self, seconds):
+        def used():
+            return sum(sum(process.cpu_times()[:2]) for process in self._processes())
+
+        before = used()
+        time.sleep(seconds)
+        return (used() - before) / seconds * 100

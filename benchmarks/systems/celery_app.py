@@ -1,0 +1,90 @@
+"""Stock Celery, and Celery with this library."""
+
+import asyncio
+import time
+from contextlib import nullcontext
+
+from celery import Celery
+
+from benchmarks import work
+from benchmarks.work import SETUP
+
+app = Celery("bench", broker=SETUP["url"])
+app.conf.update(task_ignore_result=True, task_acks_late=True)
+app.conf.update(SETUP.get("settings", {}))
+WORKERS = [
+    ["celery", "-q", "-A", __name__, "worker", "-c", "2", "--without-mingle", "--without-gossip"]
+]
+
+
+def run(data):
+    if work.SLEEP:
+        time.sleep(work.SLEEP)
+    work.finish(data)
+
+
+async def run_async(data):
+    await asyncio.sleep(work.SLEEP)
+    work.finish(data)
+
+
+def run_bulk(payloads):
+    for data in payloads.values():
+        work.finish(data)
+
+
+if SETUP.get("library"):
+    import celery_jobs
+    from celery_jobs import Concurrency, Job, Throttle
+
+    app.conf.jobs_key = "k" * 32
+    jobs = celery_jobs.install(app)
+
+if SETUP.get("library") == "jobs":
+    TASKS = {
+        "usual": (run, {}),
+        "async": (run_async, {}),
+        "bulk": (run_bulk, {"bulk": True}),
+        "blocked": (run, {"throttle": Throttle(1, per=86_400)}),
+        "10 keys": (run, {"concurrency": Concurrency(1, key=lambda data: data["n"] % 10)}),
+        "10,000 keys": (run, {"concurrency": Concurrency(1, key=lambda data: data["n"] % 10_000)}),
+    }
+    tasks = {
+        name: app.task(base=Job, name=name, **options)(f) for name, (f, options) in TASKS.items()
+    }
+    task = tasks[SETUP.get("task", "usual")]
+
+    def send_each(items):
+        jobs.pending_count()
+        for data in items:
+            celery_jobs.dispatch(task.s(data), priority=work.priority_of(data))
+
+    def send_many(items, name=None, **options):
+        jobs.pending_count()
+        chosen = tasks[name] if name else task
+        if SETUP.get("mixed"):
+            jobs.dispatch_many(
+                chosen.s(data).set(priority=work.priority_of(data)) for data in items
+            )
+        else:
+            jobs.dispatch_many(map(chosen.s, items), **options)
+
+    def send_batch(items):
+        with jobs.batch() as batch:
+            for data in items:
+                batch.add(task.s(data))
+
+else:
+    task = app.task(name="usual")(run)
+
+    def send_each(items):
+        for data in items:
+            task.apply_async([data], priority=work.priority_of(data)) if SETUP.get(
+                "mixed"
+            ) else task.delay(data)
+
+    def send_many(items):
+        """One connection for all, and on Redis with kombu 5.7 a pipeline."""
+        with app.producer_or_acquire() as producer, getattr(producer, "batch", nullcontext)():
+            for data in items:
+                task.apply_async([data], producer=producer, priority=work.priority_of(data))
