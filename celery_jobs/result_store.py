@@ -21,6 +21,8 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 #: Celery's own default, half a second, would be most of the wait for a short job.
 POLL_SECONDS = 0.02
+#: How much longer than a result an unfinished chord is kept: its members may wait that long.
+CHORD_SECONDS = 366 * 24 * 3600
 
 
 class StorageBackend(KeyValueStoreBackend):  # type: ignore[misc]
@@ -77,10 +79,16 @@ class StorageBackend(KeyValueStoreBackend):  # type: ignore[misc]
         return super().get_many(task_ids, timeout, min(interval or 1, pause), **kw)
 
     def apply_chord(self, header_result_args: Any, body: Any, **_: Any) -> None:
-        self.app.GroupResult(*header_result_args).save(backend=self)
+        header = self.app.GroupResult(*header_result_args)
+        self._keep(self.get_key_for_group(header.id), self.encode({"result": header.as_tuple()}))
 
     def set_chord_size(self, group_id: str, chord_size: int) -> None:
-        self.set(self.get_key_for_chord(group_id, ".size"), str(chord_size))
+        self._keep(self.get_key_for_chord(group_id, ".size"), str(chord_size))
+
+    def _keep(self, key: str, value: str | bytes) -> None:
+        """Until its chord has ended."""
+        ttl = self.expires + CHORD_SECONDS if self.expires else None
+        self._use(lambda store: store.set_value(key, ensure_bytes(value), ttl))
 
     def on_chord_part_return(self, request: Any, state: str, result: Any, **_: Any) -> None:
         """Members are counted by id, so one that runs twice cannot start the body early."""
@@ -94,6 +102,10 @@ class StorageBackend(KeyValueStoreBackend):  # type: ignore[misc]
             self._call_body(group, maybe_signature(request.chord, app=self.app))
             # Only now: after a crash in between, the member's next run calls the body.
             self.set(done, "1")
+            kept = [size, self.get_key_for_group(group)]
+            for key, value in zip(kept, self.mget(kept), strict=True):
+                if value:
+                    self.set(key, value)
 
     def _call_body(self, group: str, body: Any) -> None:
         try:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from celery_jobs import parsing
+from celery_jobs.compression import MAX_PAYLOAD_BYTES
 from celery_jobs.encryption.keys import Keyring
 from celery_jobs.errors import ConfigurationError
 
@@ -50,7 +51,7 @@ class Settings:
                 "jobs_dispatch_timeout", given["jobs_dispatch_timeout"], 0.1
             ),
             max_payload=parsing.integer(
-                "jobs_max_payload (bytes)", given["jobs_max_payload"], 1, 500_000_000
+                "jobs_max_payload (bytes)", given["jobs_max_payload"], 1, MAX_PAYLOAD_BYTES
             ),
             task_failures=parsing.integer("jobs_task_failures", given["jobs_task_failures"], 0),
             keyring=_keyring(given["jobs_key"]),

@@ -7,18 +7,18 @@ Everything before the ciphertext is authenticated with it. The plaintext is one 
 """
 
 import base64
-import json
 import os
 from typing import NamedTuple
 
+import msgspec
 from cryptography.exceptions import InvalidTag
 
-from celery_jobs.encryption.keys import KEY_ID_BYTES, Keyring
+from celery_jobs.encryption.keys import KEY_ID_BYTES, SALT_BYTES, Keyring
 from celery_jobs.errors import DecryptionError
 
 PREFIX = b"CJ\x01"
 _SALT = len(PREFIX) + KEY_ID_BYTES
-_NONCE = _SALT + 16
+_NONCE = _SALT + SALT_BYTES
 _CIPHERTEXT = _NONCE + 12
 _TAG_BYTES = 16
 
@@ -34,10 +34,13 @@ class Label(NamedTuple):
     compression: str | None = None
 
 
+_read_label = msgspec.json.Decoder(Label).decode
+
+
 def seal(keyring: Keyring, label: Label, content: bytes) -> bytes:
     key = keyring.first
-    head = PREFIX + key.id + os.urandom(_CIPHERTEXT - _SALT)
-    plaintext = b"%b\n%b" % (json.dumps(label).encode(), content)
+    head = PREFIX + key.id + key.salt() + os.urandom(_CIPHERTEXT - _NONCE)
+    plaintext = b"%b\n%b" % (msgspec.json.encode(label), content)
     return head + key.cipher(head[_SALT:_NONCE]).encrypt(head[_NONCE:], plaintext, head)
 
 
@@ -59,7 +62,7 @@ def unseal(
     except InvalidTag:
         raise DecryptionError("The ciphertext is damaged or was tampered with") from None
     line, _, content = plaintext.partition(b"\n")
-    label = Label(*json.loads(line.decode()))
+    label = _read_label(line)
     if expected and label[:2] != expected:
         raise DecryptionError(
             f"The ciphertext was moved: it was encrypted for {label.owner} with id {label.id}"

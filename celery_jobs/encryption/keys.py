@@ -1,6 +1,9 @@
 """The keys in `QUEUE_KEY`."""
 
+import os
 from collections.abc import Sequence
+from functools import lru_cache
+from itertools import count
 from typing import Any
 
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
@@ -11,6 +14,9 @@ from celery_jobs.errors import ConfigurationError, DecryptionError
 
 MIN_KEY_CHARACTERS = 32
 KEY_ID_BYTES = 8
+SALT_BYTES = 16
+#: In each process. Forked children go on with their parent's salt for as many.
+USES_PER_SALT = 1024
 ADVICE = f"use at least {MIN_KEY_CHARACTERS} (`celery jobs keygen` makes one)"
 
 
@@ -20,10 +26,17 @@ class Key:
             secret.encode(errors="surrogateescape")
         )
         self._master, self.id = material[:32], material[32:]
+        self.cipher = lru_cache(256)(self._derive)
+        self._salt, self._uses = os.urandom(SALT_BYTES), count(1)
 
-    def cipher(self, salt: bytes) -> AESGCM:
-        """An AES key for one message only, so that no key nears GCM's limit on random nonces."""
+    def _derive(self, salt: bytes) -> AESGCM:
         return AESGCM(HKDFExpand(SHA256(), 32, salt).derive(self._master))
+
+    def salt(self) -> bytes:
+        """It changes often, so that no AES key nears GCM's limit of 2**32 random nonces."""
+        if not next(self._uses) % USES_PER_SALT:
+            self._salt = os.urandom(SALT_BYTES)
+        return self._salt
 
 
 class Keyring:

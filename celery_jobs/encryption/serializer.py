@@ -3,8 +3,9 @@
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
-from kombu import compression, serialization
+from kombu import serialization
 
+from celery_jobs.compression import decompress
 from celery_jobs.encryption import envelope
 from celery_jobs.encryption.envelope import Label
 from celery_jobs.encryption.keys import Keyring
@@ -38,7 +39,7 @@ def unwrap(data: bytes, keyring: Keyring, expected: tuple[str, str] | None) -> t
     """The content as the task's own serializer wrote it."""
     label, content = envelope.unseal(keyring, data, expected)
     if label.compression:
-        content = compression.decompress(content, label.compression)
+        content = decompress(content, label.compression)
     return label, content
 
 

@@ -49,7 +49,7 @@ def entry(
         "traceback": shorten(trace, MAX_TRACEBACK_CHARACTERS),
     }
     if keyring:
-        label = envelope.Label("error", job_id)
+        label = envelope.Label("error", job_id if job_id.isprintable() else ascii(job_id))
         text = {"sealed": envelope.seal_text(keyring, label, json.dumps(text).encode())}
     facts = {"type": type(exc).__name__, "time": time.time(), "unhandled": unhandled}
     return json.dumps(facts | text) + "\n"

@@ -1,6 +1,7 @@
 """A Job's `apply_async`: its arguments, its transaction, and a short way for the usual call."""
 
 import os
+import time
 import warnings
 from datetime import datetime, timedelta, timezone
 from functools import partial
@@ -18,6 +19,7 @@ from celery_jobs.encryption.redaction import HIDDEN
 from celery_jobs.errors import WrongArguments
 from celery_jobs.publish import message, outbox
 from celery_jobs.runtime import Runtime, runtime_of
+from celery_jobs.transport.wire import PlainHeaders
 
 #: The options that the short way knows.
 SIMPLE = frozenset({"priority", "queue", "countdown", "eta"})
@@ -26,9 +28,10 @@ _NO_CANVAS = dict.fromkeys(("callbacks", "errbacks", "chain", "chord"))
 
 
 def new_id() -> str:
-    """A version 4 UUID, in a third of the time that the `uuid` module takes."""
-    x = os.urandom(16).hex()
-    return f"{x[:8]}-{x[8:12]}-4{x[13:16]}-{'89ab'[int(x[16], 16) & 3]}{x[17:20]}-{x[20:]}"
+    """A version 7 UUID. It starts with the time, so the storage's index of ids grows at one end,
+    where random ids would have every write touch a page of its own."""
+    t, x = f"{time.time_ns() // 1_000_000:012x}", os.urandom(10).hex()
+    return f"{t[:8]}-{t[8:]}-7{x[:3]}-{'89ab'[int(x[3], 16) & 3]}{x[4:7]}-{x[8:]}"
 
 
 def send_for_real(app: Any, name: str, args: Any, kwargs: Any, options: dict[str, Any]) -> Any:
@@ -179,6 +182,8 @@ class _ShortWay:
         if not (secret := message.encrypts(runtime, task.name)):
             headers["argsrepr"] = saferepr(args, app.amqp.argsrepr_maxsize)
             headers["kwargsrepr"] = saferepr(kwargs, app.amqp.kwargsrepr_maxsize)
+        elif task_id.isascii():
+            headers = PlainHeaders(headers)
         priority = options.get("priority", self._priority)
         properties = {
             "correlation_id": task_id,

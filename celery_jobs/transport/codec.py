@@ -4,14 +4,25 @@ import json
 from collections.abc import Collection
 from typing import Any
 
+import msgspec
 from kombu import serialization
 from kombu.exceptions import DecodeError, EncodeError
 from kombu.utils import json as kombu_json
 
 JSON = "application/json"
 to_json = kombu_json.JSONEncoder(separators=(",", ":")).encode
-from_json = json.JSONDecoder(object_hook=kombu_json.object_hook).decode
+_with_types = json.JSONDecoder(object_hook=kombu_json.object_hook).decode
 _encoders, _decoders = serialization.registry._encoders, serialization.registry._decoders
+
+
+def from_json(data: bytes | str) -> Any:
+    """msgspec is several times faster, but knows neither kombu's types nor NaN."""
+    if isinstance(data, bytes) and b"__type__" not in data:
+        try:
+            return msgspec.json.decode(data)
+        except msgspec.DecodeError:
+            pass
+    return _with_types(data if isinstance(data, str) else str(data, "utf-8"))
 
 
 def dumps(value: Any, format: str) -> tuple[str, str, bytes]:
@@ -28,7 +39,7 @@ def dumps(value: Any, format: str) -> tuple[str, str, bytes]:
 def loads(data: Any, content_type: Any, encoding: Any, accept: Collection[str]) -> Any:
     if content_type == JSON and JSON in accept and _decoders.get(JSON) is kombu_json.loads and data:
         try:
-            return from_json(data if isinstance(data, str) else str(data, "utf-8"))
+            return from_json(data)
         except Exception as error:
             raise DecodeError(error) from error
     return serialization.loads(data, content_type, encoding, accept=accept)

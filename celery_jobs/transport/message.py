@@ -4,6 +4,7 @@ from typing import Any
 
 import kombu
 
+from celery_jobs.compression import decompress
 from celery_jobs.errors import UnreadableMessage
 from celery_jobs.flow.engine import Finished
 from celery_jobs.lifecycle import history
@@ -20,6 +21,8 @@ class StoredMessage(kombu.Message):  # type: ignore[misc]
         self.damage: UnreadableMessage | None = None
         try:
             wire = Wire.unpack(job.message)
+            if method := wire.headers.pop("compression", None):  # kombu would set no limit.
+                wire = wire._replace(body=decompress(wire.body, method))
         except UnreadableMessage as error:
             wire, self.damage = Wire(None, None, {}, {}, job.message), error
         route = wire.properties.pop("delivery_info", None)

@@ -5,13 +5,15 @@ One line of JSON, `[version, content type, content encoding, headers, properties
 
 from typing import Any, NamedTuple
 
-from kombu import compression, serialization
+import msgspec
+from kombu import serialization
 from kombu.exceptions import EncodeError
 from kombu.utils import json as kombu_json
 from kombu.utils.encoding import ensure_bytes
 from kombu.utils.uuid import uuid
 
 from celery_jobs import parsing
+from celery_jobs.compression import decompress
 from celery_jobs.encryption import serializer
 from celery_jobs.encryption.keys import Keyring
 from celery_jobs.errors import PayloadTooLarge, UnreadableMessage
@@ -37,6 +39,10 @@ REDELIVERED_PROPERTY = "jobs_redelivered"
 ALONE_PROPERTY = "jobs_alone"
 
 
+class PlainHeaders(dict[str, Any]):
+    """Says that they, and the properties beside them, hold only JSON's own types."""
+
+
 class Wire(NamedTuple):
     content_type: str | None
     content_encoding: str | None
@@ -48,6 +54,8 @@ class Wire(NamedTuple):
         return f"<Wire of {len(self.body)} bytes>"
 
     def pack(self, encode: Any = codec.to_json) -> bytes:
+        if type(self.headers) is PlainHeaders:
+            return b"%b\n%b" % (msgspec.json.encode([VERSION, *self[:4]]), self.body)
         try:
             head = encode([VERSION, *self[:4]]).encode()
         except (TypeError, ValueError, RecursionError) as error:
@@ -58,7 +66,7 @@ class Wire(NamedTuple):
     def unpack(cls, message: bytes) -> "Wire":
         head, _, body = message.partition(b"\n")
         try:
-            version, *fields = codec.from_json(head.decode())
+            version, *fields = codec.from_json(head)
         except Exception:
             version, fields = VERSION, []
         if version != VERSION:
@@ -146,7 +154,7 @@ class Wire(NamedTuple):
             decoded = serializer.decode(self.body, keyring, accept, expected)
         else:
             method = self.headers.get("compression")
-            body = compression.decompress(self.body, method) if method else self.body
+            body = decompress(self.body, method) if method else self.body
             decoded = serialization.loads(body, *self[:2], accept=accept)
         return split_payload(decoded)
 

@@ -49,7 +49,7 @@ def test_a_failure_is_found_read_and_retried_to_success(trouble, page):
     page.get_by_label("Queue", exact=True).fill("celery")
     page.keyboard.press("Enter")
     expect(page.get_by_role("link", name="Retry all 1")).to_be_visible()
-    page.get_by_role("link", name=trouble.ids[0][:8]).click()
+    page.get_by_role("link", name=trouble.ids[0][-12:]).click()
     expect(page.locator("main")).not_to_contain_text("onerror")
     page.get_by_role("link", name="Reveal").click()
     expect(page.locator("pre").last).to_contain_text(

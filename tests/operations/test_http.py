@@ -121,7 +121,7 @@ SITES = {
     "flask": """
 import flask
 site = flask.Flask("site")
-site.before_request(lambda: flask.request.form and None)  # As a CSRF extension does.
+site.before_request(lambda: flask.request.form.get("csrf"))  # As a CSRF extension does.
 mount_flask(site, "/ops/jobs", jobs, authorize=lambda request: request.headers.get("X-User") == "admin" or "no")
 """,
     "fastapi": """

@@ -9,6 +9,7 @@ from contextlib import closing
 import pytest
 
 from celery_jobs import ConfigurationError, QueueUnavailable, dispatch
+from celery_jobs.storage import Demand
 from celery_jobs.testing.helpers import claim, job
 from tests.support.shop import Act, add
 
@@ -48,7 +49,7 @@ def test_a_held_lock_ends_in_an_error_that_carries_the_id(site):
 
 
 def test_a_worker_waits_out_a_lock_that_is_held_for_several_leases(site):
-    site.configure(jobs_dispatch_timeout=0.2, jobs_lease=1)
+    site.configure(jobs_dispatch_timeout=0.2, jobs_lease=2)
     result = dispatch(Act.s("job", "wait:go", data=1) | add.s(1))
     for worker in [site.worker(), site.worker(pool="solo")]:
         worker.ready()
@@ -56,7 +57,7 @@ def test_a_worker_waits_out_a_lock_that_is_held_for_several_leases(site):
     with connect(site) as holder:
         holder.execute("BEGIN IMMEDIATE")
         site.open("go")
-        time.sleep(3)
+        time.sleep(5)
     assert result.get(timeout=30) == 2
     site.gone(result, result.parent)
     assert len(site.starts()) == 1
@@ -94,7 +95,7 @@ def test_no_connection_crosses_a_fork(site):
 
 def test_a_dispatch_is_synced_even_after_an_unsynced_write(site):
     dispatch(Act.s("first"))
-    site.jobs.process()
+    site.jobs.storage.claim(Demand([site.queue], 1, 30))
     statements = []
     site.jobs.storage._database.read(lambda db: db.set_trace_callback(statements.append))
     dispatch(Act.s("second"))

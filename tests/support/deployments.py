@@ -22,9 +22,6 @@ from tests.support.site import Site
 
 DEPLOYMENTS = ["sqlite", "jobs+redis", "jobs+postgresql", "redis-broker", "rabbitmq-broker"]
 WITH_OWN_POOL = [f"{name}/jobs" for name in DEPLOYMENTS[:3]]
-#: Short enough for a test to outlast it.
-CONSUMER_TIMEOUT_SECONDS = 8
-RABBITMQ_SETTINGS = f"consumer_timeout = {CONSUMER_TIMEOUT_SECONDS * 1000}\n"
 
 
 @contextmanager
@@ -64,7 +61,7 @@ def rabbitmq_url():
     with note.with_suffix(".lock").open("w") as lock, needed():
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not note.exists():
-            server = servers.RabbitMQ(RABBITMQ_SETTINGS)
+            server = servers.RabbitMQ()
             pids = [server.process.pid, server.epmd.pid]
             note.write_text(
                 json.dumps({"url": server.url, "pids": pids, "folder": str(server.folder)})

@@ -11,7 +11,7 @@ from celery_jobs.publish.outlet import Outlet
 from celery_jobs.runtime import runtime_of
 from celery_jobs.storage import NewJob
 from tests.support import servers
-from tests.support.deployments import CONSUMER_TIMEOUT_SECONDS
+from tests.support.servers import RabbitMQ
 from tests.support.shop import Act, Once, plain, plain_late
 
 STOCK_SENDER = """
@@ -104,8 +104,10 @@ def test_process_leaves_a_plain_task_that_is_not_due(beside):
     )
 
 
-def test_long_jobs_and_waits_outlast_rabbitmqs_consumer_timeout(rabbit):
-    longer = CONSUMER_TIMEOUT_SECONDS + 2
+@pytest.mark.slow
+def test_long_jobs_and_waits_outlast_rabbitmqs_consumer_timeout(site, start):
+    server, longer = start(RabbitMQ, "consumer_timeout = 8000\n"), 10
+    rabbit = site.configure(broker_url=server.url, jobs_database_url=site.own_url[5:])
     worker = rabbit.worker(concurrency=1)
     dispatch(Act.s("waits", f"retry:{longer}", "ok"))
     dispatch(Act.s("long", f"sleep:{longer}"))
