@@ -30,6 +30,14 @@ def counts(runtime: Runtime, queues: Iterable[str]) -> dict[str, int]:
     return found
 
 
+def held_by_workers(runtime: Runtime) -> int:
+    """What `counts` cannot see, from the workers that answer within a second."""
+    ask = runtime.app.control.inspect()
+    return sum(
+        len(tasks) for by in (ask.scheduled(), ask.reserved()) for tasks in (by or {}).values()
+    )
+
+
 def check_listable(runtime: Runtime) -> None:
     if runtime.broker is Broker.OTHER:
         raise NotListable(

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import datetime, timezone
+from itertools import islice
 from typing import Any
 
 from celery.canvas import Signature
@@ -21,7 +22,8 @@ from celery_jobs.publish import outbox
 from celery_jobs.publish.dispatch import Dispatcher, as_signature
 from celery_jobs.publish.job_sender import new_id, send_for_real
 from celery_jobs.runtime import Runtime, runtime_of
-from celery_jobs.storage import Coordinator, NewJob
+from celery_jobs.storage import Coordinator, Listable, NewJob
+from celery_jobs.storage.paging import STEP_ROWS
 from celery_jobs.worker.inline import process
 
 #: A large batch is stored in several writes. If none has followed for this long, its sender died.
@@ -60,7 +62,7 @@ class Batch:
         dispatcher = Dispatcher(priority, delay, queue, options)
         with outbox.onto(pile):
             result = dispatcher.send(signature, runtime)
-        if "task_id" in options or signature.id:
+        if "task_id" in options or signature.id or runtime.app.tasks[signature.task].unique:
             self._results[result.id] = result
         return result
 
@@ -125,9 +127,11 @@ class Batch:
             max(1, len(pile)),
         )
         for number, chunk in enumerate(chunks, 1):
-            engine.store(
+            duplicates = engine.store(
                 storage, chunk, begin if number == 1 else None, seal if number == last else None
             )
+            for id in duplicates.keys() & self._results.keys():
+                self._results[id].id, self._results[id].duplicate = duplicates[id], True
         self._runtime.wake_runners()
         if self._runtime.app.conf.task_always_eager:
             process(self._runtime, 10**9, None, None, True)
@@ -247,7 +251,15 @@ def _cancel(runtime: Runtime, id: str, only_abandoned: bool) -> bool:
         membership.advance(ledger, cell, state)
         return True
 
-    return transact(_storage(runtime), decide, [cell])
+    done = transact(storage := _storage(runtime), decide, [cell])
+    status = get_batch(runtime, id)
+    if status and status.cancelled and isinstance(storage, Listable):
+        # A worker drops ready members as it comes to them. These could wait for days.
+        waiting = storage.pending(None, ("scheduled", "blocked"))
+        members = islice((job.id for job in waiting if cell in job.ties), status.pending)
+        while ids := list(islice(members, STEP_ROWS)):
+            storage.cancel(ids)
+    return done
 
 
 class Watchdog(Job):

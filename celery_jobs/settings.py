@@ -17,7 +17,7 @@ DEFAULTS: dict[str, Any] = {
     "jobs_max_payload": 16 * 1024 * 1024,
     "jobs_task_failures": 10_000,
     "jobs_key": None,
-    "jobs_encryption": "require",
+    "jobs_encryption": None,
     "jobs_encrypt_tasks": {},
     "jobs_middleware": (),
     "jobs_async_concurrency": 50,
@@ -44,6 +44,9 @@ class Settings:
     @classmethod
     def read(cls, conf: Any) -> "Settings":
         given = _given(conf)
+        keyring, mode = _keyring(given["jobs_key"]), _mode(given["jobs_encryption"] or "require")
+        if not keyring:
+            _refuse_plaintext(conf, given["jobs_encryption"] and mode)
         return cls(
             database_url=_url(given["jobs_database_url"]),
             lease=parsing.seconds("jobs_lease", given["jobs_lease"], 1),
@@ -54,8 +57,8 @@ class Settings:
                 "jobs_max_payload (bytes)", given["jobs_max_payload"], 1, MAX_PAYLOAD_BYTES
             ),
             task_failures=parsing.integer("jobs_task_failures", given["jobs_task_failures"], 0),
-            keyring=_keyring(given["jobs_key"]),
-            encryption=_mode(given["jobs_encryption"]),
+            keyring=keyring,
+            encryption=mode,
             encrypt_tasks=_patterns(given["jobs_encrypt_tasks"]),
             middleware=parsing.middleware("jobs_middleware", given["jobs_middleware"]),
             async_concurrency=parsing.integer(
@@ -94,6 +97,16 @@ def _keyring(setting: Any) -> Keyring:
     if len(rings) == 2 and rings[0].ids != rings[1].ids:
         raise ConfigurationError("jobs_key and QUEUE_KEY are both set, and differ; keep only one")
     return rings[0] if rings else Keyring([])
+
+
+def _refuse_plaintext(conf: Any, mode: str | None) -> None:
+    """Where there is no key, and the settings show that one was meant."""
+    if any(conf.get(name) for name in ("queue_key", "QUEUE_KEY", "CELERY_QUEUE_KEY")):
+        raise ConfigurationError(
+            "QUEUE_KEY is read from the environment, not from the settings; name it jobs_key there"
+        )
+    if mode in ("write", "require"):
+        raise ConfigurationError(f"jobs_encryption is {mode!r}, and no key is set; set QUEUE_KEY")
 
 
 def _mode(value: Any) -> str:

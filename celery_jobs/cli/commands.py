@@ -169,12 +169,6 @@ def _each(ids: Sequence[str], action: Callable[[str], object], done: str) -> Non
         raise JobNotFound(". ".join(unknown))
 
 
-def _count_failed(runtime: Runtime, chosen: Selection) -> int:
-    if chosen.has_age:
-        return sum(1 for _ in chosen.failed(runtime))
-    return sum(group.jobs for group in chosen.groups(runtime))
-
-
 def _confirm(yes: bool, verb: str, jobs: int) -> None:
     if jobs and not yes:
         click.confirm(f"{verb} {jobs:,} job(s) for good?", abort=True, err=True)
@@ -195,7 +189,7 @@ def retry(
     if ids:
         jobs = JobQueue.of(runtime.app)
         return _each(ids, lambda id: jobs.retry_failed(id, alone=alone), "Retried")
-    with output.progress("Retrying", _count_failed(runtime, chosen)) as advance:
+    with output.progress("Retrying", chosen.count_failed(runtime)) as advance:
         counts = chosen.retry(runtime, alone, advance)
     output.counts(counts)
     if counts["skipped"]:
@@ -209,8 +203,9 @@ def delete(
 ) -> None:
     """Delete failed jobs."""
     _check_target(ids, chosen, everything)
+    chosen = chosen.as_of_now(runtime)
     stored = sum(any(runtime.storage.failed(id=id.strip())) for id in set(ids))
-    _confirm(yes, "Delete", total := stored if ids else _count_failed(runtime, chosen))
+    _confirm(yes, "Delete", total := stored if ids else chosen.count_failed(runtime))
     if ids:
         return _each(ids, JobQueue.of(runtime.app).delete_failed, "Deleted")
     with output.progress("Deleting", total) as advance:
@@ -232,6 +227,7 @@ def cancel(
     _check_target(ids, chosen, everything)
     if ids:
         return _each(ids, lambda id: cancel_one(runtime, id), "Cancelled")
+    chosen = chosen.as_of_now(runtime)
     _confirm(yes, "Cancel", total := sum(1 for _ in chosen.unfinished(runtime)))
     with output.progress("Cancelling", total) as advance:
         counts = chosen.cancel(runtime, advance) if total else {"cancelled": 0}
@@ -277,7 +273,9 @@ def rekey_all(runtime: Runtime) -> None:
     output.counts(counts)
     if counts["unreadable"]:
         raise click.ClickException("Some items are damaged, or need a key that is not in QUEUE_KEY")
-    if _mention_the_broker(runtime, "may need an old key") or counts["busy"]:
+    if held := runtime.broker is not Broker.STORAGE and backlog.held_by_workers(runtime):
+        click.echo(f"{held:,} task(s) wait in workers, and may need an old key.", err=True)
+    if _mention_the_broker(runtime, "may need an old key") or held or counts["busy"]:
         raise click.ClickException("Keep the old keys for now, and run this again later")
 
 

@@ -36,7 +36,7 @@ class Debounce(Rule):
 
     @classmethod
     def stored(cls, ledger: Ledger, job: NewJob, tie: list[Any]) -> None:
-        # A job clears the cell as it starts, so the one named here has not.
+        # A job clears the cell as it starts, so the one named here is waiting.
         if (waiting := ledger.get(tie[0])) and waiting != job.id:
             ledger.change.cancel.append(waiting)
         ledger.put(tie[0], job.id)
@@ -45,8 +45,16 @@ class Debounce(Rule):
     def started(cls, ledger: Ledger, job: Record, tie: list[Any]) -> list[Any] | None:
         if ledger.get(tie[0]) == job.id:
             ledger.put(tie[0], None)
-        return None
+        return tie
 
     @classmethod
     def ended(cls, ledger: Ledger, job: Record, tie: list[Any], how: str) -> list[Any] | None:
-        return tie if how == "waiting" else cls.started(ledger, job, tie)
+        if how != "waiting":
+            cls.started(ledger, job, tie)
+            return None
+        # Its retry must not run after a later dispatch, with older arguments.
+        if (latest := ledger.get(tie[0])) is None:
+            ledger.put(tie[0], job.id)
+        elif latest != job.id:
+            ledger.change.cancel.append(job.id)
+        return tie

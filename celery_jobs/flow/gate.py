@@ -59,7 +59,7 @@ class Gate(Rule):
         if min(due) <= opened:
             return None  # It came late but stands first, and would hold up the rest of the run.
         waits = [opened + self.interval - ledger.now]
-        if len(due) < self.minimum:
+        if len(due) < self.minimum and not job.errors:  # A retry has been counted once.
             waits.append(min(due) + self.max_wait - ledger.now if self.max_wait else float("inf"))
         if (wait := max(waits)) <= 0:
             ledger.put(cell, [ledger.now], self.interval + KEEP_SECONDS)

@@ -77,7 +77,7 @@ class Rules:
                 named = {"payload": args[0]}
         return {
             rule.kind: cell_name(
-                rule.kind, rule.name or task.name, rule.key_of(args, kwargs, named), salt
+                rule.kind, rule.name or task.name, _key(task, rule, args, kwargs, named), salt
             )
             for rule in self.rules
         }
@@ -91,6 +91,22 @@ class Rules:
         line = next((cells[rule.kind] for rule in self.rules if rule.has_line), None)
         state = "blocked" if line and job.state == "ready" else job.state
         return job._replace(state=state, line=line, ties=json.dumps(ties) if ties else "")
+
+
+def _key(task: Any, rule: Rule, args: Sequence[Any], kwargs: Any, named: dict[str, Any]) -> Any:
+    try:
+        return rule.key_of(args, kwargs, named)
+    except TypeError as error:
+        try:
+            inspect.signature(rule.key or dict).bind(*args, **kwargs)
+        except TypeError:
+            raise ConfigurationError(
+                f"The {rule.kind} key of {task.name} must take the handler's arguments, without "
+                f"self: {error}"
+            ) from None
+        except ValueError:  # A built-in, whose parameters are not known.
+            pass
+        raise
 
 
 def _rule(owner: str, option: str, value: Any) -> Rule:

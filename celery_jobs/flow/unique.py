@@ -8,7 +8,9 @@ from celery_jobs import parsing
 from celery_jobs.errors import ConfigurationError
 from celery_jobs.flow.ledger import Ledger
 from celery_jobs.flow.rule import Entrant, KeyFunction, Rule
-from celery_jobs.storage import NewJob, Record
+from celery_jobs.publish import timing
+from celery_jobs.storage import Listable, NewJob, Record
+from celery_jobs.transport.wire import Wire
 
 
 class Unique(Rule):
@@ -44,7 +46,7 @@ class Unique(Rule):
     @classmethod
     def duplicate_of(cls, ledger: Ledger, tie: list[Any]) -> str | None:
         holder = ledger.get(tie[0])
-        return holder["id"] if holder else None
+        return holder["id"] if holder and not _will_never_run(ledger, holder["id"]) else None
 
     @classmethod
     def stored(cls, ledger: Ledger, job: NewJob, tie: list[Any]) -> None:
@@ -63,3 +65,11 @@ class Unique(Rule):
             left = holder["until"] - ledger.now
             ledger.put(tie[0], holder if left > 0 and how != "dropped" else None, left)
         return None
+
+
+def _will_never_run(ledger: Ledger, id: str) -> bool:
+    """A cancelled or expired job keeps its cell until a worker comes to drop it."""
+    job = ledger.storage.get(id) if isinstance(ledger.storage, Listable) else None
+    if job is None or job.state in ("running", "failed"):
+        return False
+    return job.cancelled or timing.has_expired(Wire.unpack(job.message).headers)

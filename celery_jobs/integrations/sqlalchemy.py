@@ -1,5 +1,6 @@
 """SQLAlchemy's transactions. Importing this module starts watching every `Session`."""
 
+import sys
 import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -13,7 +14,7 @@ from sqlalchemy.orm import session as session_module
 from celery_jobs.errors import ConfigurationError
 from celery_jobs.integrations import OnCommit
 
-WAITING, COMMITTED = "celery_jobs.waiting", "celery_jobs.committed"
+WAITING, COMMITTED, CHANGED = (f"celery_jobs.{key}" for key in ("waiting", "committed", "changed"))
 
 #: The outermost transactions that were begun on this thread or asyncio task.
 _begun: ContextVar[tuple["weakref.ref[Any]", ...]] = ContextVar("celery_jobs.begun", default=())
@@ -38,8 +39,10 @@ def transaction(holder: Any) -> OnCommit:
         raise ConfigurationError("after_commit takes a Session: a Connection reports no commit")
 
     def on_commit(callback: Callable[[], None]) -> None:
-        current = session.get_nested_transaction() or session.get_transaction() or session.begin()
-        session.info.setdefault(WAITING, []).append((current, callback))
+        if current := session.get_nested_transaction() or session.get_transaction():
+            session.info.setdefault(WAITING, []).append((current, callback))
+        else:
+            callback()
 
     return on_commit
 
@@ -54,6 +57,7 @@ def open_transaction() -> OnCommit | None:
     if len(begun) > 1 or (not begun and _still_open(_unseen)):
         raise ConfigurationError(
             "It is unclear which SQLAlchemy session to wait for; pass after_commit=session"
+            + ("" if begun else ", or import sqlalchemy.orm before install()")
         )
     return transaction(begun[0].session) if begun else None
 
@@ -70,6 +74,21 @@ def driver_connection(holder: Any) -> Any:
 def _note_begin(session: Session, begun: Any) -> None:
     if begun.parent is None:
         _begun.set(tuple(map(weakref.ref, {*_still_open(_begun.get()), begun})))
+
+
+@event.listens_for(Session, "transient_to_pending")
+@event.listens_for(Session, "after_flush")
+@event.listens_for(Session, "after_rollback")
+def _note_change(session: Session, *_: Any) -> None:
+    session.info[CHANGED] = True
+
+
+@event.listens_for(Session, "do_orm_execute")
+def _note_statement(state: Any) -> None:
+    if not (
+        state.is_select or getattr(state.statement, "text", "").lstrip()[:6].lower() == "select"
+    ):
+        _note_change(state.session)
 
 
 @event.listens_for(Session, "after_commit")
@@ -92,9 +111,12 @@ def _forget(session: Session, undone: Any) -> None:
 
 @event.listens_for(Session, "after_transaction_end")
 def _send(session: Session, ended: Any) -> None:
-    if ended.parent is None and WAITING in session.info:
-        waiting = session.info.pop(WAITING)
-        if session.info.pop(COMMITTED, False):
-            with ExitStack() as each:  # One that raises does not stop the others.
-                for _, callback in reversed(waiting):
-                    each.callback(callback)
+    if ended.parent is not None:
+        return
+    changed, committed = (session.info.pop(key, False) for key in (CHANGED, COMMITTED))
+    waiting = session.info.pop(WAITING, ())
+    # A mere SELECT opens a transaction, and a handler that only reads has no reason to commit.
+    if waiting and (committed or not (changed or sys.exc_info()[1])):
+        with ExitStack() as each:  # One that raises does not stop the others.
+            for _, callback in reversed(waiting):
+                each.callback(callback)

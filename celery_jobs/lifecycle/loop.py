@@ -27,17 +27,20 @@ def _loop() -> asyncio.AbstractEventLoop:
 
 
 async def _guarded(
-    work: Awaitable[Any], timeout: float | None, app: Any
+    work: Awaitable[Any], timeout: float | None, app: Any, stoppers: list[Any]
 ) -> tuple[Any, BaseException | None]:
     """SystemExit would stop the loop for every job on it, so errors are returned, not raised."""
-    task, timed_out = asyncio.current_task(), []
+    task = asyncio.current_task()
+    timed_out: list[bool] = []
     assert task
     app.set_current()  # Celery keeps it per thread.
 
     def time_out() -> None:
-        timed_out.append(True)
-        task.cancel()
+        if not timed_out:
+            timed_out.append(True)
+            task.cancel()
 
+    stoppers.append(time_out)
     timer = asyncio.get_running_loop().call_later(timeout, time_out) if timeout else None
     try:
         return await work, None
@@ -61,10 +64,16 @@ def resolve(value: Any, timeout: float | None = None) -> Any:
         raise RuntimeError(
             "An async job cannot run another in place; dispatch it, or await handle()"
         )
+    stoppers: list[Any] = []
     future: Future[Any] = asyncio.run_coroutine_threadsafe(
-        _guarded(value, timeout, get_current_app()), loop
+        _guarded(value, timeout, get_current_app(), stoppers), loop
     )
     try:
+        result, error = future.result()
+    except SoftTimeLimitExceeded:
+        # The pool's signal. The attempt lasts as long as its code does: if that blocks the loop,
+        # the hard limit has to find it still running.
+        loop.call_soon_threadsafe(lambda: [stop() for stop in stoppers])
         result, error = future.result()
     finally:
         future.cancel()  # If a signal has ended the wait.

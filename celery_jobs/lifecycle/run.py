@@ -88,7 +88,8 @@ def _bulk_result(attempt: Attempt, payloads: dict[str, Any], result: Any) -> Job
     if result is None or result is True or result is JobResult.SUCCESS:
         attempt.succeeded = set(payloads)
         return None
-    if isinstance(result, str) or not isinstance(result, Iterable):
+    verdicts = isinstance(result, dict) and result is not payloads and False in result.values()
+    if verdicts or isinstance(result, str) or not isinstance(result, Iterable):
         raise TypeError("A bulk handler returns the ids that succeeded, None for all, or False")
     succeeded = set(result)
     if strangers := succeeded - payloads.keys():

@@ -1,14 +1,16 @@
 """Picks jobs by queue, name, error and age, and retries, deletes or cancels them all."""
 
+import math
 import re
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from itertools import islice
 
 from celery_jobs import control, parsing
 from celery_jobs.errors import ConfigurationError
+from celery_jobs.flow.ledger import coordinator
 from celery_jobs.lifecycle import history
 from celery_jobs.replay import replay
 from celery_jobs.runtime import Runtime
@@ -47,6 +49,8 @@ class Selection:
     #: Seconds since it failed or, for an unfinished job, since its dispatch.
     older_than: float | None = None
     newer_than: float | None = None
+    #: By the storage's clock. It leaves out what came after someone was asked to confirm.
+    until: float = math.inf
 
     @classmethod
     def parse(cls, **given: str | None) -> "Selection":
@@ -59,7 +63,15 @@ class Selection:
         return cls(**text, **ages, state=state or None)  # type: ignore[arg-type]
 
     def __bool__(self) -> bool:
-        return self != Selection()
+        return self != Selection(until=self.until)
+
+    def as_of_now(self, runtime: Runtime) -> "Selection":
+        return replace(self, until=coordinator(runtime.storage, "This").look(()).now)
+
+    def count_failed(self, runtime: Runtime) -> int:
+        if self.has_age:
+            return sum(1 for _ in self.failed(runtime))
+        return sum(group.jobs for group in self.groups(runtime))
 
     @property
     def has_age(self) -> bool:
@@ -83,7 +95,8 @@ class Selection:
         """The latest failure first."""
         if groups is None:
             groups = self.groups(runtime) if self else None
-        return runtime.storage.failed() if groups is None else self._of_groups(runtime, groups)
+        jobs = runtime.storage.failed() if groups is None else self._of_groups(runtime, groups)
+        return (job for job in jobs if (job.failed_at or 0) <= self.until)
 
     def _of_groups(self, runtime: Runtime, groups: Sequence[FailureGroup]) -> Iterator[Record]:
         kinds, now = {group[:3] for group in groups}, time.time()
@@ -110,6 +123,7 @@ class Selection:
             job
             for job in islice(jobs, look_at)
             if job.queue in queues
+            and job.created_at <= self.until
             and (self.name is None or _matching(self.name, {job.name}))
             and self._mentions(job.queue, job.name)
             and self._is_aged(now - job.created_at)
@@ -136,7 +150,9 @@ class Selection:
 
     def delete(self, runtime: Runtime, progress: Progress = int) -> dict[str, int]:
         storage = runtime.storage
-        if not self:
+        if not self and all(
+            (job.failed_at or 0) <= self.until for job in islice(storage.failed(), 1)
+        ):
             return {"deleted": storage.flush()}
         jobs = (job for page in pages(self.failed(runtime), progress) for job in page)
         return {"deleted": sum(storage.flush(id=job.id) for job in jobs)}

@@ -96,6 +96,8 @@ class Dispatcher:
             return self._prepared(signature, runtime, True).apply_async(**self._options)
         self._check_priority(signature, runtime)
         options = {**signature.options, **self._options, **self._for_all, **self._for_first}
+        if self._for_first:
+            options.pop("delay", None)
         task_id = options["task_id"] = options.get("task_id") or new_id()
         # Not Signature.apply_async, which would let the signature's own eta beat `delay`.
         result = signature._apply_async(signature.args, signature.kwargs, **options)

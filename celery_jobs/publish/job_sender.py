@@ -14,9 +14,9 @@ from celery.backends.base import Backend
 from celery.exceptions import AlwaysEagerIgnored
 from celery.utils.saferepr import saferepr
 
-from celery_jobs import integrations
+from celery_jobs import integrations, parsing
 from celery_jobs.encryption.redaction import HIDDEN
-from celery_jobs.errors import WrongArguments
+from celery_jobs.errors import ConfigurationError, WrongArguments
 from celery_jobs.publish import message, outbox
 from celery_jobs.runtime import Runtime, runtime_of
 from celery_jobs.transport.wire import PlainHeaders
@@ -54,6 +54,10 @@ class JobSender:
             raise WrongArguments(
                 f"{task.name} is a bulk Job; dispatch it with one positional payload"
             )
+        if (delay := options.pop("delay", None)) is not None:
+            if options.get("countdown") is not None or options.get("eta"):
+                raise ConfigurationError("delay, countdown and eta all say when to run; give one")
+            options["countdown"] = parsing.seconds("delay", delay)
         pile = outbox.current_pile()
         after_commit = options.pop("after_commit", None)
         if after_commit is None and task.after_commit and not (pile and pile.decided):

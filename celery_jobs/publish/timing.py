@@ -22,3 +22,7 @@ def seconds_until(eta: Any, app: Any) -> float:
         return max(0.0, float((instant - datetime.now(timezone.utc)).total_seconds()))
     except (AttributeError, ValueError, TypeError, OverflowError):
         raise ConfigurationError(f"eta is {eta!r:.80}; use a datetime") from None
+
+
+def has_expired(headers: dict[str, Any]) -> bool:
+    return bool((expires := headers.get("expires")) and not seconds_until(expires, None))

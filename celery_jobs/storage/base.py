@@ -224,7 +224,7 @@ class Inspectable(Listable):
 
     @abstractmethod
     def tallies(self) -> list[Tally]:
-        """Cancelled jobs that wait to be dropped count as ready."""
+        """Cancelled jobs that wait to be dropped are not counted."""
 
     @abstractmethod
     def failure_groups(self) -> list[FailureGroup]: ...

@@ -3,6 +3,7 @@
 import inspect
 import json
 import time
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from datetime import timedelta
 from pathlib import Path
@@ -10,16 +11,18 @@ from typing import Any
 
 import pytest
 from celery import Celery
+from celery.canvas import Signature
 
 from celery_jobs import backend, parsing
 from celery_jobs.queue import JobQueue
 from celery_jobs.queued_job import QueuedJob
 from celery_jobs.result_store import StorageBackend
 from celery_jobs.runtime import Runtime, current_app, runtime_of
-from celery_jobs.storage import Change, NewJob, Record
+from celery_jobs.storage import Change, Demand, NewJob, Outcome, Record
 from celery_jobs.storage.sqlite import SQLiteStorage
 
 MAX_JOBS = 100_000
+MAX_RUNS_OF_ONE = 200
 _SETTINGS = {
     "broker_read_url": "jobs://",
     "broker_write_url": "jobs://",
@@ -32,6 +35,12 @@ class _RecordingStorage(SQLiteStorage):
     def __init__(self, path: Path) -> None:
         super().__init__(path)
         self.log: list[Record] = []
+        self.runs: Counter[tuple[str, str]] = Counter()
+
+    def finish_and_claim(self, outcomes: Sequence[Outcome], demand: Demand) -> list[Record]:
+        claimed = super().finish_and_claim(outcomes, demand)
+        self.runs.update((job.name, job.id) for job in claimed)
+        return claimed
 
     def push(self, jobs: Sequence[NewJob]) -> None:
         super().push(jobs)
@@ -56,7 +65,10 @@ class QueueUnderTest(JobQueue):
 
     def run(self) -> int:
         """Run the jobs that are due, and those that they dispatch. Return how many ran."""
-        return self._bounded(self.process(MAX_JOBS))
+        ran = 0
+        while more := self.process(MAX_RUNS_OF_ONE):
+            ran = self._bounded(ran + more)
+        return ran
 
     def drain(self) -> int:
         """Run jobs, and skip the waits between them, until none is left that could run."""
@@ -67,13 +79,19 @@ class QueueUnderTest(JobQueue):
         return ran
 
     def _bounded(self, ran: int) -> int:
-        if ran >= MAX_JOBS:
-            raise AssertionError(f"{MAX_JOBS:,} jobs ran; does one retry or dispatch without end?")
+        for (name, _), runs in self._recording.runs.most_common(1):
+            if runs > MAX_RUNS_OF_ONE or ran > MAX_JOBS:
+                raise AssertionError(f"{name} seems to run without end; use run() and advance()")
         return ran
 
     def dispatched(self, job: Any = None) -> list[QueuedJob]:
         """What was stored, oldest first, whether or not it has run. `job` is a task or its name."""
+        if isinstance(job, Signature):
+            raise TypeError("Give the Job itself, not a signature of it")
         name = job if isinstance(job, str | None) else job.signature().task
+        if name and name not in {*self.app.tasks, *(one.name for one in self._recording.log)}:
+            known = ", ".join(one for one in self.app.tasks if not one.startswith("celery."))
+            raise LookupError(f"The app has no task {name!r}; it has {known}")
         return [
             QueuedJob.of(record, self._runtime)
             for record in self._recording.log

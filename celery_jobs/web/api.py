@@ -44,7 +44,7 @@ def listing(which: str) -> Any:
 def failures() -> Any:
     return [
         group._asdict() | {"latest": overview.instant(group.latest)}
-        for group in selection(parameters(*FIELDS)).groups(runtime())
+        for group in selection(parameters("queue", "name", "error", "search")).groups(runtime())
     ]
 
 

@@ -23,6 +23,7 @@ _HEADERS = {
 def create(runtime: Runtime, token: str | None) -> Flask:
     """With no token, whoever passes a request on must have authorized it."""
     web = Flask(__name__)
+    web.url_map.merge_slashes = False  # Or the id "/a" would name the job "a".
     web.config.update(MAX_CONTENT_LENGTH=MAX_REQUEST_BYTES, RUNTIME=runtime)
     web.jinja_env.filters |= {"duration": display.duration, "relative": display.relative}
     web.jinja_env.filters["number"] = "{:,.0f}".format

@@ -21,7 +21,7 @@ from celery_jobs.runtime import runtime_of
 from celery_jobs.web import api, app
 
 Authorize = Callable[[Any], Any]
-REFUSAL = "You may not see the jobs of this site."
+REFUSAL = {"error": "You may not see the jobs of this site"}
 
 
 def _dashboard(jobs: JobQueue, authorize: Authorize) -> flask.Flask:
@@ -64,7 +64,7 @@ def django_urls(jobs: JobQueue, *, authorize: Authorize) -> list[Any]:
 
     def view(request: Any, rest: str) -> Any:
         if not _allows(authorize(request)):
-            return http.HttpResponseForbidden(REFUSAL)
+            return http.JsonResponse(REFUSAL, status=403)
         environ = {**request.META, "wsgi.url_scheme": request.scheme}
         root = request.path.removesuffix(rest)
         chunks, status, headers = _call(web, environ, root, rest, request.body)
@@ -91,7 +91,9 @@ def mount_flask(site: flask.Flask, path: str, jobs: JobQueue, *, authorize: Auth
         return flask.Response(*answer)
 
     for rule in (f"{path}/", f"{path}/<path:rest>"):
-        site.add_url_rule(rule, f"celery_jobs{path}", view, methods=["GET", "POST"])
+        site.add_url_rule(
+            rule, f"celery_jobs{path}", view, methods=["GET", "POST"], merge_slashes=False
+        )
     return view
 
 
@@ -100,7 +102,7 @@ def mount_fastapi(site: Any, path: str, jobs: JobQueue, *, authorize: Authorize)
     from a2wsgi import WSGIMiddleware
     from starlette.concurrency import run_in_threadpool
     from starlette.requests import Request
-    from starlette.responses import PlainTextResponse
+    from starlette.responses import JSONResponse
 
     web = _dashboard(jobs, authorize)
 
@@ -115,7 +117,7 @@ def mount_fastapi(site: Any, path: str, jobs: JobQueue, *, authorize: Authorize)
     async def guarded(scope: Any, receive: Any, send: Any) -> None:
         answer = scope["type"] == "http" and await run_in_threadpool(authorize, Request(scope))
         if not _allows(await answer if inspect.isawaitable(answer) else answer):
-            await PlainTextResponse(REFUSAL, 403)(scope, receive, send)
+            await JSONResponse(REFUSAL, 403)(scope, receive, send)
             return
         scope = {**scope, "gone": []}
 

@@ -1,6 +1,7 @@
 """The dashboard's pages. They work without JavaScript, which only keeps them fresh."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from itertools import islice
 from typing import Any
 
@@ -94,17 +95,25 @@ def job() -> str:
 @routes.route("/<any(retry, delete, cancel):action>", methods=["GET", "POST"])
 def act(action: str) -> Any:
     """GET asks for confirmation, and POST acts."""
-    given = _given(*FIELDS, "id", "alone")
+    given = _given(*FIELDS, "id", "alone", "until")
     filters: dict[str, Any] = {name: given[name] for name in FIELDS if name in given}
-    back = "pages.pending" if action == "cancel" else "pages.failed"
+    back, chosen = "pages.pending" if action == "cancel" else "pages.failed", selection(given)
     if request.method != "POST":
+        given.pop("until", None)
+        counted = action != "cancel" and "id" not in given
         return render_template(
-            "confirm.html", action=action, given=given, back=url_for(back, **filters)
+            "confirm.html",
+            action=action,
+            given=given,
+            until=chosen.as_of_now(runtime()).until,
+            count=chosen.count_failed(runtime()) if counted else None,
+            back=url_for(back, **filters),
         )
     if "id" in given:
         done = api.apply_to_one(action, given["id"], flag(given, "alone"))
     else:
-        done = api.apply_to_many(action, selection(given), flag(given, "alone"))
+        chosen = replace(chosen, until=parsing.seconds("until", given.get("until")))
+        done = api.apply_to_many(action, chosen, flag(given, "alone"))
     report: dict[str, Any] = {name: n for name, n in done.items() if n or name != "skipped"}
     return redirect(url_for(back, **filters, **report), 303)
 

@@ -25,10 +25,12 @@ def jobs() -> JobQueue:
 
 def parameters(*known: str) -> dict[str, str]:
     """From the query, a form or a JSON object. A misspelt filter must not select everything."""
-    body = request.get_json() if request.is_json and request.data else {}
-    if not isinstance(body, dict):
-        raise ConfigurationError("The body is not a JSON object")
-    given = {**request.values, **{k: str(v) for k, v in body.items() if v is not None}}
+    body = request.get_json() if request.data else {}  # A form leaves no data.
+    if not isinstance(body, dict) or not all(isinstance(v, str | int) for v in body.values()):
+        raise ConfigurationError("The body is not a JSON object of text and whole numbers")
+    pairs = [*request.args.items(multi=True), *request.form.items(multi=True), *body.items()]
+    if len(given := {name: str(value) for name, value in pairs}) < len(pairs):
+        raise ConfigurationError("A parameter is given twice; give each once")
     for name in given.keys() - known:
         raise ConfigurationError(
             f"There is no parameter {name!r}; use {', '.join(known) or 'none'}"

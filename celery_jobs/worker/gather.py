@@ -73,12 +73,11 @@ def _fill(leader: StoredDelivery, hand: list[Record], size: int) -> list[Record]
 
 def _goes_alone(job: Record, message: Any) -> bool:
     """Celery's request drops or fails these, and should not take others down with them."""
-    expires = message.headers.get("expires")
     return bool(
         job.started
         or job.cancelled
         or job.id in state.revoked
-        or (expires and not timing.seconds_until(expires, None))
+        or timing.has_expired(message.headers)
         or (state.revoked_stamps and message.headers.get("stamps"))
     )
 

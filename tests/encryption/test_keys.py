@@ -1,5 +1,6 @@
 """Keys, rotation, the rollout modes, and which tasks are encrypted."""
 
+from collections import Counter
 from datetime import date
 
 import pytest
@@ -37,9 +38,10 @@ def test_any_change_to_an_envelope_is_noticed(data):
         envelope.unseal(RING, bytes(sealed), ("task:a", "1"))
 
 
-def test_each_message_has_its_own_salt_and_nonce():
-    heads = {envelope.seal(RING, envelope.Label("a", "1"), b"")[11:27] for _ in range(100)}
-    assert len(heads) == 100
+def test_nonces_never_repeat_and_no_aes_key_serves_long():
+    sealed = [envelope.seal(RING, envelope.Label("a", "1"), b"") for _ in range(5000)]
+    assert len({one[27:39] for one in sealed}) == 5000
+    assert max(Counter(one[11:27] for one in sealed).values()) == 1024
 
 
 def test_the_key_comes_from_the_environment_as_people_write_it(site, monkeypatch):
@@ -224,3 +226,13 @@ def test_a_reader_without_the_key_sees_states_and_no_secrets(site):
     assert site.app.AsyncResult(bad.id).state == "FAILURE"
     with pytest.raises(DecryptionError, match="QUEUE_KEY is not set"):
         site.app.AsyncResult(good.id).get(timeout=1)
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [{"jobs_encryption": "require"}, {"jobs_encryption": "Write"}, {"queue_key": "k" * 32}],
+)
+def test_asking_for_encryption_without_a_key_is_an_error(site, setting):
+    site.configure(jobs_key=None, **setting)
+    with pytest.raises(ConfigurationError, match="QUEUE_KEY"):
+        dispatch(Act.s("secret"))

@@ -23,6 +23,8 @@ def exposures(site):
     with site.app.connection_for_read() as connection:
         receiver = site.app.events.Receiver(connection, handlers={"*": events.append})
         with receiver.consumer_context(wakeup=False) as (listening, _, _):
+            with suppress(socket.timeout):  # On Redis, kombu subscribes only now.
+                listening.drain_events(timeout=0.1)
             worker = site.worker("-E", "-l", "DEBUG", concurrency=2)
             failing = [
                 dispatch(Act.s("job", "raise", data=MARKER)),

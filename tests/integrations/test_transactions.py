@@ -171,3 +171,36 @@ def test_a_connection_to_another_database_is_refused(on_postgres, postgres_serve
             on_postgres.jobs.dispatch(Act.s("job"), connection=connection)
         with pytest.raises(ConfigurationError, match="use after_commit"):
             site.jobs.dispatch(Act.s("job"), connection=connection)
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "sent"),
+    [
+        ("commit", "", 1),
+        ("", "", 1),
+        ("", "raise", 0),
+        ("", "rollback", 0),
+        ("write", "", 0),
+        ("", "write", 0),
+    ],
+)
+def test_a_session_that_is_closed_without_a_commit(site, before, after, sent):
+    import sqlalchemy.orm
+
+    steps = {
+        "": lambda: None,
+        "commit": lambda: session.commit(),
+        "rollback": lambda: session.rollback(),
+        "write": lambda: session.execute(sqlalchemy.text("CREATE TABLE t (n)")),
+        "raise": lambda: 1 / 0,
+    }
+    site.configure()
+    with (
+        suppress(ZeroDivisionError),
+        sqlalchemy.orm.Session(sqlalchemy.create_engine("sqlite://")) as session,
+    ):
+        session.execute(sqlalchemy.text("SELECT 1"))
+        steps[before]()
+        dispatch(Act.s("a"), after_commit=session)
+        steps[after]()
+    assert site.jobs.pending_count() == sent

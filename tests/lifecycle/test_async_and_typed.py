@@ -11,7 +11,7 @@ from celery import Celery
 
 import celery_jobs
 from celery_jobs import Job, WrongArguments, dispatch
-from tests.support.life import Awaited, Customer, Line, Order, Size
+from tests.support.life import Awaited, Blocking, Customer, Line, Order, Size
 from tests.support.shop import echo
 
 if TYPE_CHECKING:
@@ -104,3 +104,10 @@ def test_loose_annotations_leave_values_as_they_are(site):
     result = dispatch(Loose.s([1], {"at": AT, "id": ID}, {1: {2}}, None))
     site.jobs.process()
     assert result.get(timeout=1) == repr(([1], {"at": AT, "id": ID}, {1: {2}}, None))
+
+
+def test_an_async_job_that_blocks_its_loop_is_killed_at_its_timeout(both_pools):
+    both_pools.worker(app=APP, concurrency=1)
+    assert both_pools.failure(dispatch(Blocking.s())).errors[0].type == "TimeLimitExceeded"
+    assert dispatch(Awaited.s("next")).get(timeout=30) == "next"
+    assert both_pools.order("end") == ["next"]

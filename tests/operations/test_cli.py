@@ -162,3 +162,10 @@ def test_doctor_names_what_is_wrong_with_a_server(start, tmp_path):
 def test_only_keygen_works_without_an_app(site):
     assert len(site.celery("jobs", "keygen", app=None).strip()) == 64
     assert "celery -A myproject jobs status" in site.celery("jobs", "status", app=None, check=False)
+
+
+def test_rekey_waits_for_a_task_that_a_worker_holds(beside):
+    beside.app.tasks["plain"].apply_async(["a"], countdown=600)
+    beside.configure(jobs_key=f"{KEY_B},{KEY_A}").worker().ready()
+    beside.until(lambda: not beside.jobs.pending_count())
+    assert "1 task(s) wait in workers" in cli(beside, "rekey", code=1)

@@ -188,3 +188,26 @@ def test_mounted_behind_the_sites_own_check(site, name):
 def test_mounting_needs_a_callback(site):
     with pytest.raises(ConfigurationError, match="authorize is None"):
         django_urls(site.jobs, authorize=None)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        {"data": b'{"queue": "mail"}'},
+        {"json": {"queue": None}},
+        {"json": {"queue": ["mail"]}},
+        {"json": {"name": "other"}},
+    ],
+)
+def test_no_filter_is_ever_dropped(trouble, client, body):
+    assert client.post("/api/delete?name=act", **body).status_code in (400, 415)
+    assert client.post(f"/api/delete/%2F{trouble.ids[0]}", follow_redirects=True).status_code == 404
+    assert len(list(trouble.jobs.failed())) == 3
+
+
+def test_a_confirmation_covers_only_what_was_counted(trouble, client):
+    page = client.get("/delete").text
+    assert "all 3 failed jobs" in page
+    late = fail(trouble, "late", queue="other")
+    client.post(re.search(r'action="(/delete[^"]*)"', page)[1])
+    assert [job.id for job in trouble.jobs.failed()] == [late]

@@ -161,3 +161,13 @@ def __getattr__(name):
         record_events()
         return shop.app
     raise AttributeError(name)
+
+
+class Blocking(Job):
+    name = "blocking"
+    max_attempts = 1
+    timeout = 0.5
+
+    async def handle(self):
+        time.sleep(4)
+        shop.write(self.app, "end", "blocking")

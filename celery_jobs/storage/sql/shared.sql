@@ -165,7 +165,9 @@ DELETE FROM {paused} WHERE queue = :queue
 SELECT queue FROM {paused}
 
 -- name: tally
-SELECT (SELECT count(*) FROM {jobs} WHERE state = :state AND queue = :queue), available_at
+SELECT (SELECT count(*) FROM {jobs} WHERE state = :state AND queue = :queue)
+     - (SELECT count(*) FROM {cancelled_jobs}
+        WHERE cancelled AND state = 'ready' AND :state = 'ready' AND queue = :queue), available_at
 FROM {jobs} WHERE key = (
     -- The first job of each priority: a few index probes, where min(key) would read every entry.
     WITH RECURSIVE levels (priority) AS (

@@ -258,6 +258,7 @@ class SQLStorage(Storage, Inspectable, Watchable, Coordinator, Noticeboard):
             for state in states
             for queue in self._queues(state)
             for row in self._read("tally", state=state, queue=queue)
+            if row[0]
         ]
 
     def failure_groups(self) -> list[FailureGroup]:

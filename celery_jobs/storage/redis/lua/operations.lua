@@ -261,9 +261,11 @@ for _, queue in ipairs(call('SMEMBERS', P .. 'queues')) do
       local lower = '[' .. (string.sub(member, 1, 3) + 1)
       member = call('ZRANGEBYLEX', list, lower, '+', 'LIMIT', 0, 1)[1]
     end
-    if oldest then
+    local jobs = call('ZCARD', list)
+    if state == 'ready' then jobs = jobs - call('SCARD', P .. 'cancelled:' .. queue) end
+    if jobs > 0 then
       local job = load(oldest)
-      rows[#rows + 1] = {queue, state, call('ZCARD', list), job.available_at or job.created_at}
+      rows[#rows + 1] = {queue, state, jobs, job.available_at or job.created_at}
     end
   end
 end

@@ -1,0 +1,101 @@
+"""Times everything else that users call, in milliseconds unless the name says otherwise.
+
+The storage holds `size` waiting jobs, and a tenth as many failed ones.
+"""
+
+import json
+import subprocess
+import sys
+import time
+from itertools import islice
+
+import psutil
+from celery import chord
+
+from benchmarks import work
+from benchmarks.systems.celery_app import app, jobs, task
+from celery_jobs.lifecycle import history
+from celery_jobs.lifecycle.finish import as_failed
+from celery_jobs.operations import overview
+from celery_jobs.operations.selection import Selection
+from celery_jobs.publish import outbox
+from celery_jobs.runtime import runtime_of
+from celery_jobs.web.app import create
+
+PAGES = ["/", "/?hours=24", "/failed", "/failed?error=TimeoutError", "/pending", "/metrics"]
+runtime = runtime_of(app)
+
+
+def milliseconds(call, times=3):
+    def once():
+        began = time.perf_counter()
+        call()
+        return (time.perf_counter() - began) * 1000
+
+    return sorted(once() for _ in range(times))[times // 2]
+
+
+def fill(count, failed):
+    """Copies of real messages, under ids of their own."""
+    with outbox.onto(pile := outbox.Pile()):
+        jobs.dispatch_many(map(task.s, work.items(1)))
+    [(_, [job])] = pile.chunks()
+    if failed:
+        errors = [history.entry(kind("no"), job.id, None) for kind in (ValueError, TimeoutError)]
+    for first in range(0, count, 1000):
+        copies = [job._replace(id=f"{failed}{n}") for n in range(first, min(count, first + 1000))]
+        if failed:
+            copies = [
+                as_failed(one, 3, errors[n % 100 == 0], False) for n, one in enumerate(copies)
+            ]
+        jobs.storage.push(copies)
+
+
+def measure(size):
+    app.conf.result_backend = "jobs"
+    failures = max(10, size // 10)
+    fill(size, "")
+    fill(failures, "failed-")
+    client = create(runtime, None).test_client()
+
+    def fetch(path):
+        if (status := client.get(path).status_code) != 200:
+            raise RuntimeError(f"{path} gave {status}")
+
+    yield "pending_count()", milliseconds(jobs.pending_count)
+    yield "pending(), first 100", milliseconds(lambda: list(islice(jobs.pending(), 100)))
+    yield "failed(), first 100", milliseconds(lambda: list(islice(jobs.failed(), 100)))
+    yield "status", milliseconds(lambda: overview.queues(runtime))
+    for path in [*PAGES, "/job?id=failed-9"]:
+        yield f"GET {path}", milliseconds(lambda: fetch(path))  # noqa: B023
+    numbers = iter(range(3))
+    yield "retry_failed()", milliseconds(lambda: jobs.retry_failed(f"failed-{next(numbers)}"))
+
+    def run(signature, count):
+        result = jobs.dispatch(signature, priority=9, ignore_result=False)
+        jobs.process(count)
+        result.get(timeout=5)
+
+    def call():
+        return task.si(next(work.items(1))).set(ignore_result=False)
+
+    yield "dispatch, process() and get()", milliseconds(lambda: run(call(), 1))
+    yield (
+        "a chord of 20, likewise",
+        milliseconds(lambda: run(chord([call() for _ in range(20)], call()), 21)),
+    )
+    before = psutil.Process().memory_info().rss
+    took = milliseconds(lambda: Selection().retry(runtime), 1)
+    yield "retry all, jobs /s", (failures - 3) / took * 1000
+    yield "retry all, MiB gained", max(0, psutil.Process().memory_info().rss - before) / 2**20
+    fill(failures, "again-")
+    yield "flush_failed()", milliseconds(jobs.flush_failed, 1)
+    bare, ours = (
+        milliseconds(lambda: subprocess.run([sys.executable, "-c", code], check=True))  # noqa: B023
+        for code in ("from celery import Celery, Task", "from celery_jobs import Job")
+    )
+    yield "import, beyond Celery's own", ours - bare
+
+
+if __name__ == "__main__":
+    print(json.dumps(dict(measure(int(sys.argv[1])))))

@@ -1,0 +1,112 @@
+"""Runs a mixed load under faults, and checks that no guarantee was broken."""
+
+import argparse
+import os
+import random
+import shutil
+import signal
+import sys
+import tempfile
+import time
+from collections import Counter
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+from celery_jobs import QueueUnavailable
+from tests.faults import checker
+from tests.faults.fleet import Fleet
+from tests.faults.meddling import SABOTAGES
+from tests.support.deployments import DEPLOYMENTS, WITH_OWN_POOL
+
+SETTLE_SECONDS = 60
+
+
+def leftovers(jobs):
+    storage = jobs.storage
+    yield from (f"{t.jobs} {t.state} job(s)" for t in storage.tallies())
+    if waiting := jobs.pending_count():
+        yield f"{waiting} waiting"
+    yield from (name for name, _, _ in storage.scan_values("unique:"))
+    yield from (
+        name for name, state, _ in storage.scan_values("batch:") if b"finished_at" not in state
+    )
+    held = storage.scan_values("concurrency:")
+    yield from (name for name, state, _ in held if b'"holders": []' not in state)
+
+
+def settle(site, patience):
+    """Wait for as long as jobs are being run."""
+    size, since, left = 0, time.monotonic(), ["the storage is down"]
+    while time.monotonic() - since < (patience if left else 2):
+        time.sleep(0.5)
+        if size != (size := site.ledger.stat().st_size):
+            since = time.monotonic()
+        with suppress(QueueUnavailable):
+            left = list(leftovers(site.jobs))
+    return left
+
+
+def run(deployment, options, folder):
+    rng, began = random.Random(f"{options.seed}{deployment}"), time.monotonic()
+    with ExitStack() as stack:
+        fleet = Fleet(deployment, folder, stack, rng, options.rate)
+        site, kinds, sampled = fleet.site, [], time.monotonic()
+        while not fleet.dead_processes() and (
+            len(fleet.faults) < options.faults
+            or site.ledger.read_bytes().count(b"sent ") < options.jobs
+        ):
+            time.sleep(rng.uniform(0.2, 1))
+            if len(fleet.faults) < options.faults:
+                kinds = kinds or rng.sample(fleet.kinds(), len(fleet.kinds()))
+                fleet.inject(kinds.pop())
+            elif time.monotonic() - sampled > 120:
+                sampled = time.monotonic()
+                print(
+                    "  workers {} MiB and {} open files, storage {} MiB".format(*fleet.footprint()),
+                    flush=True,
+                )
+        found = [("died", one.logs()[-3000:]) for one in fleet.dead_processes()]
+        fleet.sender.kill()
+        left = settle(site, 5 if options.sabotage else SETTLE_SECONDS)
+        failed = {job.args[0] if job.args else job.fail_reason for job in site.jobs.failed()}
+    ledger = checker.Ledger(site.ledger)
+    found += checker.violations(ledger, fleet.faults, failed, left)
+    recoveries = [seconds for _, seconds in ledger.recoveries(fleet.faults)]
+    recovery = f"{max(recoveries):.1f} s" if recoveries else "not seen"
+    print(
+        f"{deployment}: {len(ledger.sent):,} jobs, {len(fleet.faults)} faults, "
+        f"{len(list(ledger.repeats()))} repeats, slowest recovery {recovery}, "
+        f"{time.monotonic() - began:.0f} s: {dict(Counter(kind for kind, _ in found)) or 'ok'}",
+        flush=True,
+    )
+    for line in [*found[:10], *(fleet.faults if found else ())]:
+        print(" ", *line)
+    return not found
+
+
+def main():
+    parser = argparse.ArgumentParser("./run faults", description=__doc__)
+    everywhere = DEPLOYMENTS + WITH_OWN_POOL
+    parser.add_argument("deployments", nargs="*", help=", ".join(everywhere))
+    parser.add_argument("--jobs", type=int, default=100_000, help="at least this many")
+    parser.add_argument("--faults", type=int, default=100)
+    parser.add_argument("--rate", type=int, default=400, help="jobs a second")
+    parser.add_argument("--seed", default="1")
+    parser.add_argument("--sabotage", choices=SABOTAGES, help="break the library on purpose")
+    options, passed = parser.parse_args(), True
+    if unknown := set(options.deployments).difference(everywhere):
+        parser.error(f"no deployment {', '.join(unknown)}")
+    os.environ["SABOTAGE"] = options.sabotage or ""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    for deployment in options.deployments or everywhere:
+        folder = Path(tempfile.mkdtemp(prefix="jobs-faults-"))
+        if not (ok := run(deployment, options, folder)) and not options.sabotage:
+            print(f"  The logs are in {folder}")
+        else:
+            shutil.rmtree(folder)
+        passed &= ok
+    return int(not passed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

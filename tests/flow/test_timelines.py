@@ -1,0 +1,100 @@
+"""Rules in combination with retries, cancels and expiry, on the fixture's clock."""
+
+import pytest
+
+import celery_jobs
+from celery_jobs import ConfigurationError, Debounce, Job, Release, Unique, dispatch
+from celery_jobs.testing import job_queue  # noqa: F401
+
+# ruff: noqa: F811
+
+
+@pytest.fixture
+def jobs_app(site):
+    return site.app
+
+
+@pytest.fixture
+def define(job_queue):
+    def define(**options):
+        @job_queue.app.task(base=Job, bind=True, shared=False, name="job", **options)
+        def job(self, value):
+            define.runs.append(value)
+            if value == "flaky" and not self.request.retries:
+                raise ValueError(value)
+            if value == "never":
+                raise Release(10)
+
+        return job
+
+    define.runs = []
+    return define
+
+
+@pytest.mark.parametrize("how", ["cancelled", "expired"])
+def test_a_job_that_will_never_run_is_no_twin(job_queue, define, how):
+    job = define(unique=True)
+    first = dispatch(job.s(1), delay=3600, expires=60)
+    assert dispatch(job.s(1)).duplicate
+    job_queue.cancel(first) if how == "cancelled" else job_queue.advance(61)
+    second = dispatch(job.s(1), delay=7200)
+    job_queue.advance(3600)
+    assert job_queue.run() == 0
+    assert dispatch(job.s(1)).id == second.id != first.id
+    assert job_queue.drain() == 1
+
+
+def test_a_retry_does_not_wait_for_the_minimum_again(job_queue, define):
+    job = define(minimum_count=2)
+    celery_jobs.dispatch_many([job.s("flaky"), job.s("fine")])
+    job_queue.drain()
+    dispatch(job.s("alone"))
+    job_queue.drain()
+    assert define.runs == ["flaky", "fine", "flaky"]
+
+
+def test_a_debounced_retry_never_follows_a_later_dispatch(job_queue, define):
+    job = define(debounce=Debounce(5, key=lambda value: 1))
+    dispatch(job.s("flaky"))
+    job_queue.advance(5)
+    job_queue.run()
+    dispatch(job.s("new"))
+    job_queue.drain()
+    dispatch(job.s("flaky"))
+    job_queue.drain()
+    assert define.runs == ["flaky", "new", "flaky", "flaky"]
+
+
+def test_a_cancelled_batch_does_not_wait_for_delayed_members(job_queue, define):
+    job = define(unique=True)
+    twin = dispatch(job.s("twin"), delay=999)
+    with job_queue.batch(always=job.si("always")) as batch:
+        batch.add(job.s("late"), delay=999)
+        repeat = batch.add(job.s("twin"))
+    assert (repeat.duplicate, repeat.id) == (True, twin.id)
+    job_queue.get_batch(batch.id).cancel()
+    job_queue.run()
+    assert (define.runs, job_queue.get_batch(batch.id).dropped) == (["always"], 1)
+    assert [one.id for one in job_queue.pending()] == [twin.id]
+
+
+def test_delay_works_as_a_signatures_option(job_queue, define):
+    job = define()
+    dispatch(job.s(1).set(delay=500))
+    job.apply_async([2], delay="500")
+    dispatch(job.s(3).set(delay=500), delay=0)
+    assert (job_queue.run(), job_queue.drain()) == (1, 2)
+
+
+def test_mistakes_are_named(job_queue, define):
+    job = define(unique=Unique(key=lambda self, value: value))
+    with pytest.raises(ConfigurationError, match="unique key of job must take"):
+        dispatch(job.s(1))
+    with pytest.raises(LookupError, match="no task 'Job'"):
+        job_queue.assert_not_dispatched("Job")
+
+
+def test_drain_gives_up_on_a_job_without_end(job_queue, define):
+    dispatch(define().s("never"))
+    with pytest.raises(AssertionError, match="job seems to run without end"):
+        job_queue.drain()

@@ -1,0 +1,151 @@
+"""Odd input to the parsers, and to a whole run."""
+
+import json
+import math
+import tracemalloc
+import zlib
+from contextlib import suppress
+
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+from kombu.exceptions import EncodeError
+from kombu.utils import json as kombu_json
+
+from celery_jobs import DecryptionError, PayloadTooLarge, UnreadableMessage, compression, dispatch
+from celery_jobs.encryption import envelope
+from celery_jobs.encryption.keys import Keyring
+from celery_jobs.lifecycle import history
+from celery_jobs.operations import display
+from celery_jobs.runtime import runtime_of
+from celery_jobs.storage import NewJob
+from celery_jobs.transport import codec
+from celery_jobs.transport.wire import Wire
+from tests.support.shop import Once, add
+
+RING = Keyring(["k" * 32])
+TEXT = st.text(st.characters(), max_size=8)
+JSON = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | TEXT,
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(TEXT, inner, max_size=3),
+    max_leaves=6,
+)
+HEADERS = st.sampled_from(
+    [
+        "id",
+        "task",
+        "eta",
+        "expires",
+        "group",
+        "group_index",
+        "retries",
+        "timelimit",
+        "root_id",
+        "parent_id",
+        "stamps",
+        "stamped_headers",
+        "shadow",
+        "argsrepr",
+        "ignore_result",
+        "compression",
+        "origin",
+    ]
+)
+
+
+@settings(max_examples=300)
+@given(JSON | st.datetimes() | st.decimals(allow_nan=False) | st.uuids() | st.just(2**80))
+def test_json_reads_as_kombus_does(value):
+    text = kombu_json.dumps([value])
+    assert repr(codec.from_json(text.encode())) == repr(kombu_json.loads(text))
+
+
+@given(
+    st.binary(max_size=200),
+    st.sampled_from([b"", envelope.PREFIX, envelope.PREFIX + RING.first.id]),
+)
+def test_noise_is_never_an_envelope(noise, head):
+    with pytest.raises(DecryptionError):
+        envelope.unseal(RING, head + noise, None)
+
+
+@given(st.binary(max_size=60) | JSON.map(lambda value: json.dumps(value).encode()))
+def test_parsers_raise_only_their_own_error(noise):
+    with suppress(UnreadableMessage):
+        assert isinstance(Wire.unpack(noise).headers, dict)
+    text = noise.decode("latin-1")
+    assert len(list(history.read(text, "id", RING))) == len(text.splitlines())
+
+
+@settings(max_examples=150, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(
+    st.dictionaries(HEADERS, JSON, max_size=2),
+    st.dictionaries(st.sampled_from(["chain", "chord", "callbacks", "errbacks"]), JSON, max_size=1),
+)
+def test_a_message_with_odd_fields_ends_and_can_be_shown(site, headers, canvas):
+    if site.settings["jobs_key"]:
+        site.configure(jobs_key=None)
+    head = [1, "application/json", "utf-8", {"id": "odd", "task": "add", **headers}, {}]
+    message = f"{json.dumps(head)}\n{json.dumps([[1, 2], {}, canvas])}".encode()
+    site.jobs.storage.push([NewJob("odd", "add", site.queue, 0, message)])
+    assert display.details("odd", runtime_of(site.app), True)["state"] == "ready"
+    site.jobs.process(20)
+    assert getattr(site.jobs.get("odd"), "state", "completed") in ("completed", "failed")
+    site.jobs.flush_failed()
+
+
+def test_a_payload_at_the_limit_runs_and_one_past_it_is_refused(site):
+    site.configure(jobs_max_payload=10_000)
+    overhead = len(
+        codec.dumps(
+            [("", ""), {}, dict.fromkeys(["callbacks", "errbacks", "chain", "chord"])], "json"
+        )[2]
+    )
+    with pytest.raises(PayloadTooLarge):
+        dispatch(add.s("x" * (10_001 - overhead), ""))
+    dispatch(add.s("x" * (10_000 - overhead), ""))
+    assert (site.jobs.process(), list(site.jobs.failed())) == (1, [])
+
+
+def test_deep_nesting_is_refused_on_both_sides(site):
+    site.configure(jobs_key=None)
+    deep = []
+    for _ in range(200_000):
+        deep = [deep]
+    with pytest.raises(EncodeError):
+        dispatch(add.s(deep, 1))
+    head = json.dumps([1, "application/json", "utf-8", {"id": "deep", "task": "add"}, {}]).encode()
+    for message in (head + b"\n" + b"[" * 10**6, b"[" * 10**6):
+        site.jobs.storage.push([NewJob("deep", "add", site.queue, 0, message)])
+    assert (site.jobs.process(), len(list(site.jobs.failed()))) == (0, 2)
+
+
+@pytest.mark.parametrize("key", [None, "k" * 32])
+def test_a_compression_bomb_is_not_unpacked(site, monkeypatch, key):
+    monkeypatch.setattr(compression, "MAX_PAYLOAD_BYTES", 10**6)
+    site.configure(jobs_key=key)
+    body, kind = zlib.compress(b" " * 10**8), "application/json"
+    headers = {"id": "bomb", "task": "add", "compression": "application/x-gzip"}
+    if key:
+        body = envelope.seal(
+            RING, envelope.Label("task:add", "bomb", compression=headers.pop("compression")), body
+        )
+        kind = "application/x-celery-jobs-encrypted"
+    site.jobs.storage.push(
+        [NewJob("bomb", "add", site.queue, 0, Wire(kind, "binary", headers, {}, body).pack())]
+    )
+    tracemalloc.start()
+    site.jobs.process()
+    assert site.jobs.get("bomb").args is None
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 2 * 10**7
+    assert "unpacks to over" in site.jobs.get("bomb").fail_reason
+
+
+def test_a_huge_error_is_cut(site):
+    result = dispatch(Once.s("big", "raise", data="x" * 10**6))
+    site.jobs.process()
+    [error] = site.jobs.get(result).errors
+    assert math.isclose(len(error.message), 4000, abs_tol=50)
+    assert math.isclose(len(error.traceback), 16_000, abs_tol=50)
