@@ -13,12 +13,11 @@ import psutil
 from celery import chord
 
 from benchmarks import work
-from benchmarks.systems.celery_app import app, jobs, task
+from benchmarks.systems.celery_app import app, jobs, send_copies, task
 from celery_jobs.lifecycle import history
 from celery_jobs.lifecycle.finish import as_failed
 from celery_jobs.operations import overview
 from celery_jobs.operations.selection import Selection
-from celery_jobs.publish import outbox
 from celery_jobs.runtime import runtime_of
 from celery_jobs.web.app import create
 
@@ -35,27 +34,18 @@ def milliseconds(call, times=3):
     return sorted(once() for _ in range(times))[times // 2]
 
 
-def fill(count, failed):
-    """Copies of real messages, under ids of their own."""
-    with outbox.onto(pile := outbox.Pile()):
-        jobs.dispatch_many(map(task.s, work.items(1)))
-    [(_, [job])] = pile.chunks()
-    if failed:
-        errors = [history.entry(kind("no"), job.id, None) for kind in (ValueError, TimeoutError)]
-    for first in range(0, count, 1000):
-        copies = [job._replace(id=f"{failed}{n}") for n in range(first, min(count, first + 1000))]
-        if failed:
-            copies = [
-                as_failed(one, 3, errors[n % 100 == 0], False) for n, one in enumerate(copies)
-            ]
-        jobs.storage.push(copies)
+ERRORS = [history.entry(kind("no"), "", None) for kind in (ValueError, TimeoutError)]
+
+
+def fail(job, n):
+    return as_failed(job._replace(id=f"failed-{n}"), 3, ERRORS[n % 100 == 0], prunable=False)
 
 
 def measure(size):
     app.conf.result_backend = "jobs"
     failures = max(10, size // 10)
-    fill(size, "")
-    fill(failures, "failed-")
+    send_copies(work.items(size))
+    send_copies(work.items(failures), fail)
     client = create(runtime, None).test_client()
 
     def fetch(path):
@@ -88,7 +78,7 @@ def measure(size):
     took = milliseconds(lambda: Selection().retry(runtime), 1)
     yield "retry all, jobs /s", (failures - 3) / took * 1000
     yield "retry all, MiB gained", max(0, psutil.Process().memory_info().rss - before) / 2**20
-    fill(failures, "again-")
+    send_copies(work.items(failures), fail)
     yield "flush_failed()", milliseconds(jobs.flush_failed, 1)
     bare, ours = (
         milliseconds(lambda: subprocess.run([sys.executable, "-c", code], check=True))  # noqa: B023

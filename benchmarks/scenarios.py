@@ -11,14 +11,14 @@ FAST = ("Pool", "Taskiq", "PgQueuer")
 
 def backlog_for(name):
     """Enough for about a second or more."""
-    return 40_000 if name.startswith(FAST) else 8_000
+    return 40_000 if name.startswith(FAST) else 6_000
 
 
 def peers(chosen):
     for name in filter(chosen, SYSTEMS):
         with Stage(name) as stage:
             if not name.startswith("Pool"):  # Sending is the same under either pool.
-                yield name, "send one /s", stage.send("send_each", singly := 2000)
+                yield name, "send one /s", stage.send("send_each", singly := 1500)
             else:
                 singly = 0
             if name.startswith("bare"):
@@ -38,8 +38,8 @@ def idle(chosen):
             stage.send("send_each", 10)
             stage.start()
             stage.reach(10)
-            time.sleep(4)
-            yield name, "% of a core", stage.idle_percent(10)
+            time.sleep(3.5)
+            yield name, "% of a core", stage.idle_percent(5)
 
 
 WORKLOADS = {
@@ -83,7 +83,7 @@ def backlogs(chosen):
         with Stage(name) as stage:
             # Each figure is for the first 90,000 jobs that are drained from a backlog of that size.
             for size in (100_000, 1_000_000):
-                stage.send("send_many", size)
+                stage.send("send_copies", size)
                 yield name, f"drain of {size:,} /s", stage.drain(100_000)
                 yield name, f"MiB at {size:,}", stage.megabytes()
                 stage.stop()
@@ -93,7 +93,7 @@ def delayed(chosen):
     for name in filter(chosen, ["prefork, SQLite"]):
         for size in (0, 1_000_000):
             with Stage(name) as stage:
-                stage.send("send_many", size or 1, {"delay": 86_400 * bool(size)})
+                stage.send("send_copies", size or 1, {"delay": 86_400 * bool(size)})
                 stage.send("send_each", 1)
                 stage.start()
                 stage.reach(1 + (not size))
@@ -138,7 +138,7 @@ def statistics_cost(chosen):
     for name in filter(chosen, ["Pool, SQLite"]):
         for row, module in (("with statistics", "celery_app"), ("without", "unmetered")):
             with Stage(name, module=module) as stage:
-                stage.send("send_many", 100_000)
+                stage.send("send_copies", 100_000)
                 yield row, "drain /s", stage.drain(100_000)
 
 

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from contextlib import nullcontext
+from itertools import islice
 
 from celery import Celery
 
@@ -36,6 +37,8 @@ def run_bulk(payloads):
 if SETUP.get("library"):
     import celery_jobs
     from celery_jobs import Concurrency, Job, Throttle
+    from celery_jobs.publish import outbox
+    from celery_jobs.publish.job_sender import new_id
 
     app.conf.jobs_key = "k" * 32
     jobs = celery_jobs.install(app)
@@ -68,6 +71,15 @@ if SETUP.get("library") == "jobs":
             )
         else:
             jobs.dispatch_many(map(chosen.s, items), **options)
+
+    def send_copies(items, change=lambda job, n: job, **options):
+        """A large backlog, quickly: one real message, stored under many ids."""
+        with outbox.onto(pile := outbox.Pile()):
+            jobs.dispatch_many(map(task.s, work.items(1)), **options)
+        [(_, [job])] = pile.chunks()
+        copies = (change(job._replace(id=new_id()), data["n"]) for data in items)
+        while chunk := list(islice(copies, 1000)):
+            jobs.storage.push(chunk)
 
     def send_batch(items):
         with jobs.batch() as batch:

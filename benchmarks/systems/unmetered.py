@@ -1,7 +1,7 @@
 """This library with its statistics cut out, to show what they cost."""
 
 from benchmarks.systems import celery_app
-from benchmarks.systems.celery_app import app, send_many  # noqa: F401
+from benchmarks.systems.celery_app import app, send_copies  # noqa: F401
 from celery_jobs.transport.meter import Meter
 
 Meter.claimed = Meter.ended = lambda *args: None

@@ -39,10 +39,8 @@ def transaction(holder: Any) -> OnCommit:
         raise ConfigurationError("after_commit takes a Session: a Connection reports no commit")
 
     def on_commit(callback: Callable[[], None]) -> None:
-        if current := session.get_nested_transaction() or session.get_transaction():
-            session.info.setdefault(WAITING, []).append((current, callback))
-        else:
-            callback()
+        current = session.get_nested_transaction() or session.get_transaction() or session.begin()
+        session.info.setdefault(WAITING, []).append((current, callback))
 
     return on_commit
 

@@ -85,7 +85,7 @@ class Record(NamedTuple):
 
     @property
     def claim(self) -> Claim:
-        return Claim(self.key, self.token or "")
+        return tuple.__new__(Claim, (self[0], self[10] or ""))  # Read several times for each job.
 
 
 class Outcome(NamedTuple):

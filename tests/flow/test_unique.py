@@ -118,16 +118,15 @@ for label in sys.argv[2:]:
 def test_rules_hold_for_a_sender_that_does_not_know_them(anywhere, task, runs):
     anywhere.configure(jobs_key=None)
     if task is DistinctByData:
-        dispatch(task.s("a", data=1), delay=4)
-    anywhere.worker(app=APP, concurrency=1).ready()
-    assert (
-        anywhere.spawn("-c", FOREIGN, task.name, "b", "c", broker_url=anywhere.own_url).popen.wait(
-            30
-        )
-        == 0
-    )
-    anywhere.ended(runs)
+        dispatch(task.s("a", "wait:go", data=1))
+    anywhere.worker(app=APP).ready()
+    sender = anywhere.spawn("-c", FOREIGN, task.name, "b", "c", broker_url=anywhere.own_url)
+    assert sender.popen.wait(30) == 0
+    anywhere.started(runs)
     anywhere.until(lambda: anywhere.jobs.pending_count() == 0)
+    anywhere.until(
+        lambda: sum(tally.jobs for tally in anywhere.jobs.storage.tallies()) == (runs == "a")
+    )
     assert anywhere.order() == [runs]
 
 

@@ -7,6 +7,7 @@ from contextlib import suppress
 import psycopg
 import pytest
 import sqlalchemy
+import sqlalchemy.orm
 from sqlalchemy.ext.asyncio import AsyncSession, create_async_engine
 from sqlalchemy.orm import Session
 
@@ -52,6 +53,7 @@ def test_sqlalchemy_sends_on_commit_and_not_what_a_savepoint_undid(anywhere, ses
 @pytest.mark.parametrize("end", ["rollback", "close"])
 def test_a_rollback_sends_nothing_and_takes_no_unique_key(site, session, end):
     dispatch(Distinct.s("job"), after_commit=session)
+    session.execute(sqlalchemy.text("CREATE TABLE t (n)"))
     getattr(session, end)()
     session.commit()
     assert site.jobs.pending_count() == 0
@@ -185,8 +187,6 @@ def test_a_connection_to_another_database_is_refused(on_postgres, postgres_serve
     ],
 )
 def test_a_session_that_is_closed_without_a_commit(site, before, after, sent):
-    import sqlalchemy.orm
-
     steps = {
         "": lambda: None,
         "commit": lambda: session.commit(),

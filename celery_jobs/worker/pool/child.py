@@ -1,5 +1,6 @@
 """A child of the pool: it claims jobs, and runs them through the same steps as any worker."""
 
+import gc
 import math
 import os
 import signal
@@ -310,6 +311,7 @@ def main(runtime: Runtime, consumer: Any, board: Board, pipe: Any, limits: tuple
     process_initializer(runtime.app, consumer.hostname)
     for name in ("SIGQUIT", "SIGTERM"):
         signal.signal(getattr(signal, name), signal.SIG_DFL)
+    gc.freeze()  # Each full collection would walk all of the app that it was forked with.
     child = Child(runtime, consumer, board, pipe, limits)
     signal.signal(signal.SIGUSR1, child.on_soft_limit)
     code = child.serve()
