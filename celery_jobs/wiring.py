@@ -97,6 +97,9 @@ class _BackendFactory:
         cls, inner_url = backends.by_url(chosen, app.loader)
         return backend.protect(cls(app=app, url=inner_url))
 
+    def __contains__(self, text: str) -> bool:
+        return False  # Celery 5.6 looks for "://" in whatever it is given.
+
     def _choice(self) -> Any:
         return self.chosen or (self.app and self.app.conf.result_backend)
 

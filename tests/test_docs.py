@@ -23,7 +23,7 @@ def samples(page):
     return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
 
 
-@pytest.mark.parametrize("page", filter(samples, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", list(filter(samples, PAGES)), ids=lambda page: page.name)
 def test_samples_run(page, tmp_path):
     program = "\n".join([SETTING, *samples(page)])
     (tmp_path / "shop.py").write_text(program)

@@ -101,7 +101,8 @@ def test_a_thawed_worker_neither_starts_nor_finishes_what_it_lost(anywhere):
     dispatch(Once.s("claimed"))
     frozen = anywhere.worker(concurrency=1)
     anywhere.started("running")
-    anywhere.until(lambda: anywhere.jobs.pending_count() == 0)
+    # celery_jobs:Pool claims nothing behind a slow job.
+    anywhere.until(lambda: anywhere.jobs.pending_count() == 0 or anywhere.pool == "jobs")
     frozen.send(signal.SIGSTOP)
     anywhere.worker()
     anywhere.started("running", 2)

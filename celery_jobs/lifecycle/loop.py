@@ -6,13 +6,17 @@ It lasts between jobs, so connections and sessions that are bound to it can too.
 import asyncio
 import inspect
 import os
+import signal
 import threading
 from collections.abc import Awaitable
 from concurrent.futures import Future
 from typing import Any
 
+from billiard.pool import soft_timeout_sighandler
 from celery._state import get_current_app
 from celery.exceptions import SoftTimeLimitExceeded
+
+SIGNAL_SECONDS = 0.8
 
 _loops: dict[int, asyncio.AbstractEventLoop] = {}
 _starting = threading.Lock()
@@ -64,6 +68,9 @@ def resolve(value: Any, timeout: float | None = None) -> Any:
         raise RuntimeError(
             "An async job cannot run another in place; dispatch it, or await handle()"
         )
+    if timeout and signal.getsignal(signal.SIGUSR1) is soft_timeout_sighandler:
+        # Prefork's signal is due at the same moment, and must not land in the retry that follows.
+        timeout += SIGNAL_SECONDS
     stoppers: list[Any] = []
     future: Future[Any] = asyncio.run_coroutine_threadsafe(
         _guarded(value, timeout, get_current_app(), stoppers), loop

@@ -12,8 +12,8 @@ from celery_jobs.worker.suspects import Suspects
 
 
 class Reception:
-    def __init__(self, known: Container[str]) -> None:
-        self._known, self._suspects = known, Suspects()
+    def __init__(self, known: Container[str], suspects: Suspects | None = None) -> None:
+        self._known, self._suspects = known, suspects or Suspects()
 
     def clears(
         self, message: Any, delivery: Delivery, nearby: deque[Record], limit: int | None = None

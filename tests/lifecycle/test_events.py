@@ -26,7 +26,8 @@ def test_a_listener_hears_of_a_job_that_began_before_it(anywhere, pool):
         1,
         True,
     )
-    assert (failed.error, failed.pending) == ("ValueError: job went wrong hush", 2)
+    assert failed.error == "ValueError: job went wrong hush"
+    assert failed.pending in (1, 2)  # Its retry may have been claimed already.
     assert (started.attempt, done.queue, done.pending) == (2, anywhere.queue, 1)
     assert (done.duration_ms >= 50, heard["queue_empty"].processed_count >= 1) == (True, True)
     assert b"hush" not in anywhere.stored_bytes()

@@ -37,6 +37,7 @@ from celery_jobs.worker.pool import board as status
 from celery_jobs.worker.pool.board import Board
 from celery_jobs.worker.reception import Reception
 from celery_jobs.worker.request import Request
+from celery_jobs.worker.suspects import Suspects
 
 #: A claim is sized to take this long, which bounds the wait of an urgent job, a pause or a cancel.
 CLAIM_SECONDS = 0.025
@@ -76,7 +77,8 @@ class Child(Feed):
         claims.on_change = self._on_change
         self.on_empty = runtime.audience.queue_empty
         self._runtime, self._consumer, self._board, self._pipe = runtime, consumer, board, pipe
-        self._reception = Reception(runtime.app.tasks)
+        self._suspects = Suspects(consumer.pool.suspects_lock)
+        self._reception = Reception(runtime.app.tasks, self._suspects)
         self._trace = fast_trace_task if runtime.app.use_fast_trace_task else trace_task_ret
         self._jobs_left, self._max_kilobytes = limits[0] or math.inf, limits[1]
         self._size, self._ran, self._began = 1, 0, 0.0
@@ -152,6 +154,7 @@ class Child(Feed):
 
     def turn(self, news: set[str], poll: bool) -> bool:
         delivered = super().turn(news, poll)
+        self._suspects.tidy()
         if delivered:
             self.next_turn = 0.0
         return delivered or self.exit_code is not None

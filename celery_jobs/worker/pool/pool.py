@@ -3,6 +3,7 @@
 import logging
 import math
 import signal
+import tempfile
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -40,6 +41,7 @@ class Pool(BasePool):  # type: ignore[misc]
         self._claims = Claims(
             runtime.lasting_storage, runtime.settings.lease, runtime.settings.task_failures
         )
+        self.suspects_lock = tempfile.TemporaryFile()  # noqa: SIM115
         self._consumer: Any = None
         self._handles: list[Handle] = []
         self._queues: list[str] = []
