@@ -40,12 +40,19 @@ class Ledger:
 
     def recoveries(self, faults):
         """Seconds from a worker's death to the next start of each job that it had begun."""
-        deaths = {fault.worker: fault.began for fault in faults if fault.kind == "kill_worker"}
+        deaths = {fault.worker: fault.ended for fault in faults if fault.kind == "kill_worker"}
         for label, first, second in self.repeats():
             if (death := deaths.get(first.worker)) and first.time < death < second.time:
                 # After another fault, nobody takes a job over for a further lease.
-                others = [f for f in faults if f.worker != 0 and f.began != death]
-                if not any(f.began < second.time and f.ended > death - LEASE for f in others):
+                others = [
+                    f
+                    for f in faults
+                    if f.worker != 0 and f.ended != death and f.kind != "kill_child"
+                ]
+                if not any(
+                    f.began < second.time and f.ended > death - LEASE * (not f.worker)
+                    for f in others
+                ):
                     yield label, second.time - death
 
 

@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 import psutil
 
+from celery_jobs import QueueUnavailable
+from tests.faults import load
 from tests.support import servers
 from tests.support.site import KEY_A, KEY_B, Site
 
@@ -73,6 +75,11 @@ class Fleet:
         return worker
 
     def kill_worker(self, worker):
+        with suppress(QueueUnavailable):  # So that it dies in the middle of a job.
+            for n in range(4):
+                [label] = load.send_one("slow", f"{len(self.faults)}.{n}", self._rng)
+                load.write("sent", label)
+        time.sleep(0.1)
         worker.kill()
         return worker
 
