@@ -108,6 +108,8 @@ def _check_headers(headers: dict[str, Any]) -> None:
     for name, types in _HEADER_TYPES.items():
         if not isinstance(headers.get(name), types):
             raise UnreadableMessage(f"The {name} header has the wrong type")
+    if (names := headers.get("stamped_headers")) and not all(isinstance(n, str) for n in names):
+        raise UnreadableMessage("The stamped_headers header is not a list of names")
     match headers.get("timelimit"):
         case None | [None | int() | float(), None | int() | float()]:
             return

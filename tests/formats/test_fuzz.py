@@ -7,7 +7,7 @@ import zlib
 from contextlib import suppress
 
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 from kombu.exceptions import EncodeError
 from kombu.utils import json as kombu_json
@@ -82,6 +82,8 @@ def test_parsers_raise_only_their_own_error(noise):
     st.dictionaries(HEADERS, JSON, max_size=2),
     st.dictionaries(st.sampled_from(["chain", "chord", "callbacks", "errbacks"]), JSON, max_size=1),
 )
+@example({"stamped_headers": [{}]}, {})
+@example({"stamped_headers": ["a"], "stamps": None}, {})
 def test_a_message_with_odd_fields_ends_and_can_be_shown(site, headers, canvas):
     if site.settings["jobs_key"]:
         site.configure(jobs_key=None)
