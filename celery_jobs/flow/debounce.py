@@ -7,7 +7,7 @@ from typing import Any
 from celery_jobs import parsing
 from celery_jobs.flow.ledger import Ledger
 from celery_jobs.flow.rule import Entrant, KeyFunction, Rule
-from celery_jobs.storage import NewJob, Record
+from celery_jobs.storage import Listable, NewJob, Record
 
 
 class Debounce(Rule):
@@ -30,6 +30,13 @@ class Debounce(Rule):
 
     def late_tie(self, entrant: Entrant) -> list[Any]:
         return self.tie(entrant.cells[self.kind])
+
+    @classmethod
+    def makes_needless(cls, ledger: Ledger, job: Record, tie: list[Any]) -> bool:
+        """Workers may come to two such jobs in either order, and the later one has to win."""
+        waiting, storage = ledger.get(tie[0]), ledger.storage
+        other = storage.get(waiting) if waiting and isinstance(storage, Listable) else None
+        return other is not None and other.key > job.key
 
     def prepare(self, job: NewJob) -> NewJob:
         return job._replace(state="scheduled", delay=max(job.delay, self.wait))

@@ -161,7 +161,7 @@ def tie_late(storage: Coordinator, rules: Rules, entrant: Entrant) -> str:
         ties = _ties(held.ties)
         late = {r.kind: t for r in rules.rules if r.kind not in ties and (t := r.late_tie(entrant))}
         new = NewJob(job.id, job.name, job.queue, job.priority, b"")
-        if any(rule.duplicate_of(ledger, tie) for rule, tie in _rules(late)):
+        if any(rule.makes_needless(ledger, job, tie) for rule, tie in _rules(late)):
             return "duplicate"
         for rule, tie in _rules(late):
             rule.stored(ledger, new, tie)

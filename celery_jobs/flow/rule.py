@@ -82,6 +82,11 @@ class Rule:
         return None
 
     @classmethod
+    def makes_needless(cls, ledger: Ledger, job: Record, tie: list[Any]) -> bool:
+        """As `duplicate_of`, for a job that gets its tie late."""
+        return bool(cls.duplicate_of(ledger, tie))
+
+    @classmethod
     def forbids(cls, ledger: Ledger, tie: list[Any]) -> bool:
         """Whether the job is to be dropped unrun."""
         return False

@@ -5,7 +5,8 @@ from collections import Counter
 
 import pytest
 
-from celery_jobs import ConfigurationError, Unique, dispatch, dispatch_many
+from celery_jobs import ConfigurationError, Debounce, Unique, dispatch, dispatch_many
+from celery_jobs.storage import Demand, Outcome
 from tests.support.flows import (
     APP,
     Debounced,
@@ -13,6 +14,7 @@ from tests.support.flows import (
     DistinctByData,
     OncePerPeriod,
     UntilStarted,
+    by_data,
     variant,
 )
 from tests.support.shop import echo
@@ -160,3 +162,16 @@ def test_a_key_function_that_raises_stores_nothing(site):
     with pytest.raises(ConfigurationError, match="cannot be compared"):
         dispatch(variant("odd_key", unique=Unique(key=lambda *_, **__: object())).s("a"))
     assert site.jobs.pending_count() == 0
+
+
+def test_the_later_of_two_foreign_jobs_wins_whichever_is_seen_first(site):
+    site.configure(
+        jobs_key=None, task_annotations={Debounced.name: {"debounce": Debounce(3600, key=by_data)}}
+    )
+    assert site.spawn("-c", FOREIGN, Debounced.name, "b", "c").popen.wait(30) == 0
+    storage = site.jobs.storage
+    [earlier] = storage.claim(Demand([site.queue], 1, 30))
+    site.jobs.process()
+    storage.finish([Outcome(earlier.claim, "release")])
+    assert site.jobs.process() == 0
+    assert [job.args for job in site.jobs.pending()] == [("c",)]
