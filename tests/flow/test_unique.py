@@ -165,10 +165,9 @@ def test_a_key_function_that_raises_stores_nothing(site):
 
 
 def test_the_later_of_two_foreign_jobs_wins_whichever_is_seen_first(site):
-    site.configure(
-        jobs_key=None, task_annotations={Debounced.name: {"debounce": Debounce(3600, key=by_data)}}
-    )
+    site.configure(jobs_key=None)
     assert site.spawn("-c", FOREIGN, Debounced.name, "b", "c").popen.wait(30) == 0
+    site.configure(task_annotations={Debounced.name: {"debounce": Debounce(3600, key=by_data)}})
     storage = site.jobs.storage
     [earlier] = storage.claim(Demand([site.queue], 1, 30))
     site.jobs.process()
