@@ -94,7 +94,7 @@ def outcome_of(job: Record, ending: Ending, *, once: bool = False, plain: bool =
 
 def as_failed(job: NewJob, attempts: int, errors: str, *, prunable: bool) -> NewJob:
     """For a failure of something that the storage does not hold yet."""
-    error = history.type_of(errors.splitlines()[-1])
+    error = history.type_of(history.last(errors))
     return job._replace(
         state="failed", delay=0.0, attempts=attempts, errors=errors, prunable=prunable, error=error
     )

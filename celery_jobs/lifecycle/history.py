@@ -60,6 +60,10 @@ def count_unhandled(history: str, attempts: int) -> int:
     return sum('"unhandled": true' in line[:400] for line in history.splitlines()[::-1][:attempts])
 
 
+def last(history: str) -> str:
+    return history.removesuffix("\n").rpartition("\n")[2]
+
+
 def type_of(line: str) -> str:
     kind = json.loads(line)["type"] if line else ""
     return kind if parsing.is_label(kind) else ""

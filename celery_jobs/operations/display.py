@@ -26,7 +26,7 @@ _UNITS = ((86_400, "d"), (3600, "h"), (60, "min"), (1, "s"))
 def summary(record: Record, runtime: Runtime, reveal: bool = False) -> dict[str, Any]:
     job = QueuedJob.of(record, runtime)
     fields = ("id", "name", "queue", "priority", "state", "attempts", "max_attempts")
-    last = record.errors[:-1].rpartition("\n")[2]
+    last = history.last(record.errors)
     error = next(history.read(last, record.id, _keys(runtime, reveal)), None)
     return {
         **{name: getattr(job, name) for name in fields},

@@ -167,7 +167,7 @@ class Selection:
 
 def error_type(job: Record) -> str:
     try:
-        return history.type_of(job.errors[:-1].rpartition("\n")[2])
+        return history.type_of(history.last(job.errors))
     except (ValueError, LookupError, TypeError):
         return ""
 
