@@ -12,13 +12,13 @@ from typing import Any
 from celery.canvas import Signature
 from celery.result import AsyncResult
 
-from celery_jobs import integrations, parsing
+from celery_jobs import parsing
 from celery_jobs.errors import ConfigurationError
 from celery_jobs.flow import engine, membership
 from celery_jobs.flow.ledger import Ledger, coordinator, transact
 from celery_jobs.job import Job
 from celery_jobs.lifecycle.outcomes import Release
-from celery_jobs.publish import outbox
+from celery_jobs.publish import outbox, transactions
 from celery_jobs.publish.dispatch import Dispatcher, as_signature
 from celery_jobs.publish.job_sender import new_id, send_for_real
 from celery_jobs.runtime import Runtime, runtime_of
@@ -50,7 +50,7 @@ class Batch:
         runtime, pile = self._runtime, self._pile
         if pile is None:
             raise ConfigurationError("The batch's with block has ended; add members inside it")
-        if not isinstance(runtime.app.tasks.get(as_signature(signature).task), Job):
+        if not isinstance(runtime.tasks.get(as_signature(signature).task), Job):
             raise ConfigurationError(
                 f"{signature.task} is not a Job, and a batch's members must be; give it base=Job"
             )
@@ -62,7 +62,7 @@ class Batch:
         dispatcher = Dispatcher(priority, delay, queue, options)
         with outbox.onto(pile):
             result = dispatcher.send(signature, runtime)
-        if "task_id" in options or signature.id or runtime.app.tasks[signature.task].unique:
+        if "task_id" in options or signature.id or runtime.tasks[signature.task].unique:
             self._results[result.id] = result
         return result
 
@@ -72,7 +72,7 @@ class Batch:
         pile.storage = pile.decided = pile.in_batch = True
         copy = signature.clone([] if signature.immutable else [self.id])
         with outbox.onto(pile):
-            if self._runtime.app.conf.task_always_eager:
+            if self._runtime.is_eager:
                 send_for_real(
                     self._runtime.app,
                     copy.task,
@@ -95,9 +95,9 @@ class Batch:
         }
         watchdog = None
         if len(pile) > 1 or pile.is_tied:
-            check = self._runtime.app.tasks[Watchdog.task_name].s()
+            check = self._runtime.tasks[Watchdog.task_name].s()
             watchdog = self._prepare(check, countdown=ABANDONED_SECONDS)._replace(queue=pile.queue)
-        on_commit = integrations.transaction(after_commit) if after_commit else pile.on_commit
+        on_commit = transactions.transaction(after_commit) if after_commit else pile.on_commit
         (on_commit or (lambda store: store()))(lambda: self._store(pile, callbacks, watchdog))
 
     def _store(self, pile: "_Members", callbacks: dict[str, Any], watchdog: NewJob | None) -> None:
@@ -111,7 +111,7 @@ class Batch:
             }
             state |= {"sealed": False, "cancelled": False, "callbacks": list(callbacks)}
             ledger.get(cell)
-            ledger.put(cell, state | dict.fromkeys(membership.COUNTS, 0))
+            ledger.put(cell, state | dict.fromkeys((*membership.COUNTS, "borrowed"), 0))
             ledger.put(membership.callbacks_of(cell), callbacks or None)
             ledger.change.jobs += [watchdog] if watchdog else []
 
@@ -133,7 +133,7 @@ class Batch:
             for id in duplicates.keys() & self._results.keys():
                 self._results[id].id, self._results[id].duplicate = duplicates[id], True
         self._runtime.wake_runners()
-        if self._runtime.app.conf.task_always_eager:
+        if self._runtime.is_eager:
             process(self._runtime, 10**9, None, None, True)
 
 
@@ -252,7 +252,7 @@ def _cancel(runtime: Runtime, id: str, only_abandoned: bool) -> bool:
         return True
 
     done = transact(storage := _storage(runtime), decide, [cell])
-    status = get_batch(runtime, id)
+    runtime.cleared, status = {}, get_batch(runtime, id)
     if status and status.cancelled and isinstance(storage, Listable):
         # A worker drops ready members as it comes to them. These could wait for days.
         waiting = storage.pending(None, ("scheduled", "blocked"))

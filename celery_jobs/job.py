@@ -13,7 +13,7 @@ from celery.app.autoretry import add_autoretry_behaviour
 from celery.app.trace import task_has_custom
 from celery.exceptions import MaxRetriesExceededError, Reject, Retry, SoftTimeLimitExceeded
 
-from celery_jobs import class_form, options, parsing
+from celery_jobs import class_form, options, parsing, timing
 from celery_jobs.class_form import OnClass, SignatureOnClass
 from celery_jobs.flow.concurrency import Concurrency
 from celery_jobs.flow.debounce import Debounce
@@ -24,9 +24,10 @@ from celery_jobs.lifecycle import eager, history, run
 from celery_jobs.lifecycle.attempt import Attempt, current_attempt
 from celery_jobs.lifecycle.context import JobContext, context
 from celery_jobs.lifecycle.outcomes import Abort
+from celery_jobs.lifecycle.requests import RequestStack
 from celery_jobs.lifecycle.retries import RetryRule
 from celery_jobs.lifecycle.typed import Arguments
-from celery_jobs.publish import outbox, timing
+from celery_jobs.publish import outbox
 from celery_jobs.publish.job_sender import JobSender
 from celery_jobs.queued_job import QueuedJob
 
@@ -116,6 +117,7 @@ class Job(Task):  # type: ignore[misc]
     def bind(cls, app: Any) -> Any:
         first = not vars(cls).get("__bound__")
         super().bind(app)
+        cls.request_stack = RequestStack()
         if first and "_for_app" in vars(cls):
             options.settle(cls)
         return app
@@ -133,8 +135,6 @@ class Job(Task):  # type: ignore[misc]
         for name in ("before_start", "__call__"):
             if task_has_custom(self, name):
                 setattr(cls, name, self._retrying(getattr(cls, name)))
-        if self.is_async:
-            cls.request = property(_request_on_any_thread)
         self._sender = JobSender(self, super())
 
     def _retrying(self, function: Callable[..., Any]) -> Any:
@@ -237,11 +237,3 @@ def _give_up(task: Job, attempt: Attempt, exc: BaseException | None, number: int
         )
     attempt.retry_in, attempt.given_up = None, exc
     raise exc
-
-
-def _request_on_any_thread(task: Job) -> Any:
-    """Celery keeps the request per thread, and a coroutine runs on the event loop's."""
-    attempt = current_attempt.get()
-    if task.request_stack.top is None and attempt and attempt.task is task:
-        return attempt.request
-    return task._get_request()

@@ -2,12 +2,11 @@
 
 from typing import Any
 
-from celery_jobs import parsing
+from celery_jobs import parsing, timing
 from celery_jobs.errors import ConfigurationError
 from celery_jobs.flow.rules import Rules
 from celery_jobs.lifecycle import history
 from celery_jobs.lifecycle.retries import FIXED_OPTIONS, RetryRule
-from celery_jobs.publish import timing
 
 
 def check(cls: Any, job: type) -> None:

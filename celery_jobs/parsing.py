@@ -32,6 +32,8 @@ def seconds(what: str, value: Any, minimum: float = 0) -> float:
 
 
 def integer(what: str, value: Any, minimum: int, maximum: float = math.inf) -> int:
+    if type(value) is int and minimum <= value <= min(maximum, 2**53):
+        return value
     number = _number(value)
     if not (minimum <= number <= maximum and number.is_integer()):
         span = f"{minimum} or more" if maximum == math.inf else f"from {minimum} to {maximum}"

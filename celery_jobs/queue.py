@@ -45,7 +45,7 @@ class JobQueue:
 
     @classmethod
     def for_signature(cls, signature: Signature) -> "JobQueue":
-        app = as_signature(signature).app
+        app = _app_of(signature)
         # Where Celery had no app for the signature, it has fallen back on its current one.
         return cls.of(app if find_runtime(app) or app.main != "default" else current_app())
 
@@ -92,7 +92,7 @@ class JobQueue:
         return dispatcher.send_all(map(self._ours, signatures), self._runtime)
 
     def _ours(self, signature: Signature) -> Signature:
-        return signature if as_signature(signature).app is self.app else self._adopt(signature)
+        return signature if _app_of(signature) is self.app else self._adopt(signature)
 
     def _adopt(self, signature: Signature) -> Signature:
         """The same call in this app. `shared_task` and class-form Jobs sign for the current one."""
@@ -225,7 +225,7 @@ class JobQueue:
 
     @property
     def _is_beside(self) -> bool:
-        return self._runtime.broker is not Broker.STORAGE and not self.app.conf.task_always_eager
+        return self._runtime.broker is not Broker.STORAGE and not self._runtime.is_eager
 
     def _broker_queues(self, queue: str | None) -> list[str]:
         return self._runtime.known_queues() if queue is None else [queue]
@@ -244,6 +244,10 @@ class JobQueue:
             f"{method}() needs a Listable storage, which {type(storage).__name__} is not; "
             "pending_count() and failed() work on every storage"
         )
+
+
+def _app_of(signature: Signature) -> Celery:
+    return as_signature(signature)._app or signature.app
 
 
 def _queues(value: Queues) -> list[str] | None:

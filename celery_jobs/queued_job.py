@@ -60,7 +60,7 @@ class QueuedJob:
     @cached_property
     def max_attempts(self) -> int | None:
         """None where there is no limit, or the task is a plain one."""
-        task = self._runtime.app.tasks.get(self.name)
+        task = self._runtime.tasks.get(self.name)
         if rule := getattr(task, "retry_rule", None):
             return rule.max_attempts  # type: ignore[no-any-return]
         try:

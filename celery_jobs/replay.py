@@ -25,7 +25,7 @@ def replay(
     fresh = []
     results: defaultdict[Any, list[str]] = defaultdict(list)
     for record in records:
-        task = runtime.app.tasks.get(record.name)
+        task = runtime.tasks.get(record.name)
         backend = task.backend if task else runtime.app.backend
         try:
             message, ids = _afresh(record, runtime, backend, alone)

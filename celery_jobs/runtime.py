@@ -21,6 +21,7 @@ from celery_jobs.settings import Settings
 from celery_jobs.storage import Storage, open_storage
 from celery_jobs.storage.sqlite import SQLiteStorage
 
+EAGER = "task_always_eager"
 _installed: list["weakref.ref[Runtime]"] = []
 
 
@@ -49,9 +50,12 @@ class Runtime:
         self._storage: Storage | None = None
         self._in_memory = SQLiteStorage(None)
         self._salts: dict[Storage, bytes] = {}
+        self._eager_names: dict[str | None, set[str]] = {}
         self._resolving = threading.RLock()
         #: Called after each write of new jobs, for runners whose storage has no wake-ups.
         self.on_dispatch: list[Callable[[], None]] = []
+        #: By claim token and ties: until when such members of a batch may start unchecked.
+        self.cleared: dict[tuple[str | None, str], float] = {}
         _installed.append(weakref.ref(self, _installed.remove))
 
     @cached_property
@@ -62,6 +66,25 @@ class Runtime:
     def encryption(self) -> Policy:
         settings = self.settings
         return Policy(settings.keyring, settings.encryption, settings.encrypt_tasks)
+
+    @cached_property
+    def tasks(self) -> Any:
+        """Each read of `app.tasks` takes a lock."""
+        return self.app.tasks
+
+    @property
+    def is_eager(self) -> bool:
+        """Read each time, as tests switch it on and off. Asking Celery would take a tenth of a
+        dispatch, so that is done only where the setting is on under one of its spellings."""
+        conf = self.app.conf
+        if conf.prefix not in self._eager_names:
+            conf.get(EAGER)  # Loading the settings gives them their prefix.
+            self._eager_names[conf.prefix] = {*conf._to_keys(EAGER), "CELERY_ALWAYS_EAGER"}
+        for name in self._eager_names[conf.prefix]:
+            for layer in conf.maps:
+                if layer.get(name):
+                    return bool(conf[EAGER])
+        return False
 
     @cached_property
     def accept(self) -> set[str]:
@@ -86,8 +109,7 @@ class Runtime:
 
     @property
     def storage(self) -> Storage:
-        # Read each time: tests switch eager mode on and off.
-        return self._in_memory if self.app.conf.task_always_eager else self.lasting_storage
+        return self._in_memory if self.is_eager else self.lasting_storage
 
     @property
     def lasting_storage(self) -> Storage:

@@ -8,9 +8,10 @@ from celery import Celery
 from celery.app import backends
 from kombu.utils.imports import symbol_by_name
 
-from celery_jobs import backend, integrations
+from celery_jobs import backend
 from celery_jobs.control import DurableRevoke
 from celery_jobs.errors import ConfigurationError
+from celery_jobs.publish import transactions
 from celery_jobs.publish.amqp import Publishing
 from celery_jobs.queue import JobQueue
 from celery_jobs.result_store import StorageBackend
@@ -45,7 +46,7 @@ def install(app: Celery, *, storage: Storage | None = None) -> JobQueue:
         app.control_cls = _Factory(DurableRevoke, app.control_cls)
         app.backend_cls = _BackendFactory(app.backend_cls, app)
         app.steps["worker"].add(JobsStep)
-        integrations.load()  # SQLAlchemy's has to see a transaction begin.
+        transactions.load()  # SQLAlchemy's has to see a transaction begin.
         return JobQueue.of(app)
 
 

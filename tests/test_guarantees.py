@@ -1,4 +1,4 @@
-"""The guarantees of docs/guarantees.md, with real workers and real kills."""
+"""The guarantees of docs/architecture.md, with real workers and real kills."""
 
 import signal
 import time

@@ -4,8 +4,10 @@ import time
 from collections import Counter
 
 import pytest
+import time_machine
 
 from celery_jobs import QueueUnavailable, dispatch, dispatch_many
+from celery_jobs.transport.claims import Claims
 from tests.support.proxy import Proxy
 from tests.support.shop import Act, plain
 
@@ -61,3 +63,12 @@ def test_nobody_reaps_a_live_workers_job_after_an_outage(proxied):
     site.open("go")
     site.gone(result)
     assert len(site.starts()) == 1
+
+
+def test_a_jump_of_the_machines_clock_takes_no_job_from_a_live_worker(site):
+    dispatch(Act.s("job"))
+    holder, other = (Claims(site.jobs.storage, 30, 0) for _ in range(2))
+    assert holder.take([site.queue], 1, 0, reap=True)
+    with time_machine.travel(time.time() + 3600):
+        assert other.take([site.queue], 1, 0, reap=True) == []
+    holder.close()

@@ -8,7 +8,6 @@ Everything before the ciphertext is authenticated with it. The plaintext is one 
 
 import base64
 import os
-from typing import NamedTuple
 
 import msgspec
 from cryptography.exceptions import InvalidTag
@@ -23,7 +22,7 @@ _CIPHERTEXT = _NONCE + 12
 _TAG_BYTES = 16
 
 
-class Label(NamedTuple):
+class Label(msgspec.Struct, array_like=True, omit_defaults=True, frozen=True, gc=False):
     """Whom the content belongs to, and how to read it."""
 
     #: "task:<name>", "result" or "error"
@@ -34,14 +33,19 @@ class Label(NamedTuple):
     compression: str | None = None
 
 
-_read_label = msgspec.json.Decoder(Label).decode
+_read_label, _write_label = msgspec.json.Decoder(Label).decode, msgspec.json.Encoder().encode
 
 
 def seal(keyring: Keyring, label: Label, content: bytes) -> bytes:
     key = keyring.first
-    head = PREFIX + key.id + key.salt() + os.urandom(_CIPHERTEXT - _NONCE)
-    plaintext = b"%b\n%b" % (msgspec.json.encode(label), content)
-    return head + key.cipher(head[_SALT:_NONCE]).encrypt(head[_NONCE:], plaintext, head)
+    salt, nonce = key.salt(), os.urandom(_CIPHERTEXT - _NONCE)
+    head, plaintext = PREFIX + key.id + salt + nonce, b"%b\n%b" % (_write_label(label), content)
+    return head + key.cipher(salt).encrypt(nonce, plaintext, head)
+
+
+def key_id(data: bytes) -> bytes | None:
+    """Of the key that it needs. None if it is no envelope that this release knows."""
+    return data[len(PREFIX) : _SALT] if data.startswith(PREFIX) else None
 
 
 def unseal(
@@ -58,12 +62,12 @@ def unseal(
         )
     cipher = keyring.find(head[len(PREFIX) : _SALT]).cipher(head[_SALT:_NONCE])
     try:
-        plaintext = cipher.decrypt(head[_NONCE:], memoryview(envelope)[_CIPHERTEXT:], head)
+        plaintext = cipher.decrypt(head[_NONCE:], envelope[_CIPHERTEXT:], head)
     except InvalidTag:
         raise DecryptionError("The ciphertext is damaged or was tampered with") from None
     line, _, content = plaintext.partition(b"\n")
     label = _read_label(line)
-    if expected and label[:2] != expected:
+    if expected and (label.owner, label.id) != expected:
         raise DecryptionError(
             f"The ciphertext was moved: it was encrypted for {label.owner} with id {label.id}"
         )

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from itertools import count
 from typing import Any
 
@@ -63,7 +63,7 @@ class Keyring:
     def __bool__(self) -> bool:
         return bool(self._keys)
 
-    @property
+    @cached_property
     def first(self) -> Key:
         return self._keys[self.ids[0]]
 

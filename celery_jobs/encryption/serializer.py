@@ -1,7 +1,7 @@
 """The `jobs-encrypted` kombu serializer, which wraps the output of a task's own serializer."""
 
 from collections.abc import Collection
-from typing import Any, NamedTuple
+from typing import Any
 
 from kombu import serialization
 
@@ -14,12 +14,8 @@ from celery_jobs.plugin import SERIALIZER, SERIALIZER_NAME
 serialization.register(SERIALIZER_NAME, *SERIALIZER)
 
 
-class Plaintext(NamedTuple):
+class Plaintext(tuple[Keyring, Label, bytes]):
     """What the encoder takes: kombu tells a serializer neither the app nor the task."""
-
-    keyring: Keyring
-    label: Label
-    content: bytes
 
 
 def task_owner(name: object) -> str:

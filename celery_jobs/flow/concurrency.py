@@ -14,6 +14,7 @@ class Concurrency(Rule):
     """At most `limit` running per key. Jobs with the same `name` share it."""
 
     kind = "concurrency"
+    ties = True
     has_line = True
 
     def __init__(self, limit: int, key: KeyFunction | None = None, name: str | None = None) -> None:

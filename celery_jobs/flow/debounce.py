@@ -17,6 +17,7 @@ class Debounce(Rule):
     """
 
     kind = "debounce"
+    ties = True
 
     def __init__(self, wait: float | timedelta, key: KeyFunction | None = None) -> None:
         self.wait, self.key = parsing.seconds("Debounce's wait", wait, 0.001), key

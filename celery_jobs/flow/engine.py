@@ -66,6 +66,7 @@ def store(
 def _store_one(ledger: Ledger, job: NewJob, ties: Ties) -> str | None:
     for rule, tie in _rules(ties):
         if twin := rule.duplicate_of(ledger, tie):
+            rule.repeated(ledger, job, tie)
             return twin
     for rule, tie in _rules(ties):
         rule.stored(ledger, job, tie)
@@ -160,7 +161,7 @@ def tie_late(storage: Coordinator, rules: Rules, entrant: Entrant) -> str:
             return "waiting"
         ties = _ties(held.ties)
         late = {r.kind: t for r in rules.rules if r.kind not in ties and (t := r.late_tie(entrant))}
-        new = NewJob(job.id, job.name, job.queue, job.priority, b"")
+        new = NewJob(job.id, job.name, job.queue, job.priority, b"", ties=held.ties)
         if any(rule.makes_needless(ledger, job, tie) for rule, tie in _rules(late)):
             return "duplicate"
         for rule, tie in _rules(late):

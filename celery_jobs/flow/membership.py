@@ -1,6 +1,8 @@
 """A batch's counts and callbacks, kept in step with its members' outcomes."""
 
 import base64
+import json
+from functools import lru_cache
 from typing import Any
 
 from celery_jobs.flow.ledger import Ledger
@@ -19,6 +21,17 @@ def cell_of(batch_id: str) -> str:
 def callbacks_of(cell: str) -> str:
     """Apart from the counts, which every member's outcome rewrites."""
     return cell.replace("batch:", "batch-callbacks:", 1)
+
+
+@lru_cache(64)
+def is_only_tie(ties: str) -> bool:
+    return bool(ties) and list(json.loads(ties)) == [Membership.kind]
+
+
+def batch_of(job: NewJob) -> str | None:
+    """The cell of the batch that it is being added to."""
+    tie = json.loads(job.ties or "{}").get(Membership.kind)
+    return str(tie[0]) if tie else None
 
 
 def pack(job: NewJob) -> list[Any]:
@@ -56,8 +69,24 @@ class Membership(Rule):
         return [tie[0], "failed"] if how == "failed" else None
 
 
+def borrow(ledger: Ledger, job: NewJob, cell: str) -> None:
+    """Count a job that is not the batch's own, and that cancelling the batch leaves alone."""
+    Membership.stored(ledger, job, [cell])
+    if state := ledger.get(cell):
+        state["borrowed"] += 1
+
+
+def borrowed_ended(ledger: Ledger, job: Record, tie: list[Any], how: str) -> list[Any] | None:
+    if not (state := ledger.get(tie[0])) or state["cancelled"]:
+        return None
+    state["borrowed"] -= len(tie) == 1
+    return Membership.ended(ledger, job, tie, how)
+
+
 def advance(ledger: Ledger, cell: str, state: dict[str, Any]) -> None:
     """Save the state, and store each callback whose time has come. Each is stored once."""
+    if state["cancelled"]:
+        state["dropped"], state["borrowed"] = state["dropped"] + state["borrowed"], 0
     ended = state["succeeded"] + state["failed"] + state["dropped"]
     finished = state["sealed"] and ended == state["total"]
     due = {

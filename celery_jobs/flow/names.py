@@ -15,7 +15,7 @@ from celery_jobs.lifecycle.typed import encode_other
 from celery_jobs.storage import Coordinator
 
 SALT_CELL = "flow-salt"
-_LABEL = envelope.Label("flow-salt", "")
+_LABEL = envelope.Label(SALT_CELL, "")
 
 
 def load_salt(storage: Coordinator, keyring: Keyring) -> bytes:
@@ -27,7 +27,9 @@ def load_salt(storage: Coordinator, keyring: Keyring) -> bytes:
     def find_or_make(ledger: Ledger) -> bytes:
         sealed = ledger.get(SALT_CELL) or {}
         known = [text for key_id in keyring.ids if (text := sealed.get(key_id.hex()))]
-        salt = envelope.unseal_text(keyring, known[0], _LABEL[:2])[1] if known else os.urandom(32)
+        salt = (
+            envelope.unseal_text(keyring, known[0], (SALT_CELL, ""))[1] if known else os.urandom(32)
+        )
         if len(known) < len(keyring.ids):
             for key_id in keyring.ids:
                 sealed.setdefault(

@@ -39,6 +39,8 @@ class Rule:
     kind: ClassVar[str]
     #: Whether jobs can wait for it in a line, which is named after its cell.
     has_line: ClassVar[bool] = False
+    #: Whether it notes anything on jobs.
+    ties: ClassVar[bool] = False
     #: What, besides the Job's name, tells its cells apart.
     key: KeyFunction | None = None
     #: Takes the place of the Job's name, so that several Jobs can share the cells.
@@ -70,6 +72,10 @@ class Rule:
     def duplicate_of(cls, ledger: Ledger, tie: list[Any]) -> str | None:
         """The id of a job that makes the new one needless."""
         return None
+
+    @classmethod
+    def repeated(cls, ledger: Ledger, job: NewJob, tie: list[Any]) -> None:
+        """The new job is a duplicate, and is not stored."""
 
     @classmethod
     def stored(cls, ledger: Ledger, job: NewJob, tie: list[Any]) -> None:

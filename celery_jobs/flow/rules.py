@@ -4,6 +4,7 @@ import inspect
 import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from celery_jobs import parsing
@@ -53,6 +54,10 @@ class Rules:
         gates = job.minimum_count, job.update_interval, job.max_wait
         gate = Gate(owner, *gates) if size or gates != (None, None, None) else None
         return cls((*filter(None, [gate]), *rules), size, gate) if gate or rules else None
+
+    @cached_property
+    def can_tie(self) -> bool:
+        return any(rule.ties for rule in self.rules)
 
     @property
     def features(self) -> str:

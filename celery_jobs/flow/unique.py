@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any, Literal
 
-from celery_jobs import parsing
+from celery_jobs import parsing, timing
 from celery_jobs.errors import ConfigurationError
+from celery_jobs.flow import membership
 from celery_jobs.flow.ledger import Ledger
 from celery_jobs.flow.rule import Entrant, KeyFunction, Rule
-from celery_jobs.publish import timing
 from celery_jobs.storage import Listable, NewJob, Record
 from celery_jobs.transport.wire import Wire
 
@@ -21,6 +21,7 @@ class Unique(Rule):
     """
 
     kind = "unique"
+    ties = True
 
     def __init__(
         self,
@@ -50,21 +51,43 @@ class Unique(Rule):
 
     @classmethod
     def stored(cls, ledger: Ledger, job: NewJob, tie: list[Any]) -> None:
-        ledger.put(tie[0], {"id": job.id, "until": ledger.now + tie[2]})
+        # Batches that wait for a job that will never run have this one instead.
+        joined = (ledger.get(tie[0]) or {}).get("joined", [])
+        holder = {"id": job.id, "until": ledger.now + tie[2], "joined": joined}
+        ledger.put(tie[0], holder | {"batch": membership.batch_of(job)})
+
+    @classmethod
+    def repeated(cls, ledger: Ledger, job: NewJob, tie: list[Any]) -> None:
+        """A batch that was to have the duplicate waits for the job that it repeats."""
+        holder, batch = ledger.get(tie[0]), membership.batch_of(job)
+        if batch and "joined" in holder and batch not in (holder["batch"], *holder["joined"]):
+            membership.borrow(ledger, job, batch)
+            ledger.put(tie[0], holder | {"joined": [*holder["joined"], batch]})
 
     @classmethod
     def started(cls, ledger: Ledger, job: Record, tie: list[Any]) -> list[Any] | None:
-        return cls.ended(ledger, job, tie, "completed") if tie[1] == "started" else tie
+        if tie[1] != "started":
+            return tie
+        tie = cls._let_go(ledger, job, tie, dropped=False)
+        return tie if tie[3:] else None
 
     @classmethod
     def ended(cls, ledger: Ledger, job: Record, tie: list[Any], how: str) -> list[Any] | None:
         if how == "waiting":
             return tie
+        tie = cls._let_go(ledger, job, tie, dropped=how == "dropped")
+        kept = [new for one in tie[3:] if (new := membership.borrowed_ended(ledger, job, one, how))]
+        return [*tie[:3], *kept] if kept else None
+
+    @staticmethod
+    def _let_go(ledger: Ledger, job: Record, tie: list[Any], dropped: bool) -> list[Any]:
+        """Free the cell. The batches that have joined the job move to the end of its tie."""
         holder = ledger.get(tie[0])
-        if holder and holder["id"] == job.id:
-            left = holder["until"] - ledger.now
-            ledger.put(tie[0], holder if left > 0 and how != "dropped" else None, left)
-        return None
+        if not holder or holder["id"] != job.id:
+            return tie
+        left, joined = holder["until"] - ledger.now, holder.pop("joined", [])
+        ledger.put(tie[0], holder if left > 0 and not dropped else None, left)
+        return [*tie, *([batch] for batch in joined)]
 
 
 def _will_never_run(ledger: Ledger, id: str) -> bool:

@@ -8,7 +8,7 @@ from django.db.backends.base.base import BaseDatabaseWrapper
 from django.utils.connection import ConnectionProxy
 
 from celery_jobs.errors import ConfigurationError
-from celery_jobs.integrations import OnCommit
+from celery_jobs.publish.transactions import OnCommit
 
 
 def owns(connection: Any) -> bool:

@@ -12,7 +12,7 @@ from sqlalchemy.orm import Session, scoped_session
 from sqlalchemy.orm import session as session_module
 
 from celery_jobs.errors import ConfigurationError
-from celery_jobs.integrations import OnCommit
+from celery_jobs.publish.transactions import OnCommit
 
 WAITING, COMMITTED, CHANGED = (f"celery_jobs.{key}" for key in ("waiting", "committed", "changed"))
 

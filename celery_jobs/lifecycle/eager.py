@@ -12,6 +12,7 @@ from celery_jobs.lifecycle import history
 from celery_jobs.lifecycle.attempt import Attempt, current_attempt
 from celery_jobs.lifecycle.context import call_failed_hook, context
 from celery_jobs.lifecycle.finish import as_failed
+from celery_jobs.lifecycle.retries import is_job
 from celery_jobs.runtime import Runtime
 from celery_jobs.transport.wire import Wire
 
@@ -61,10 +62,10 @@ def _conclude(attempt: Attempt, error: BaseException | None) -> None:
 
 def keep_failure(runtime: Runtime, request: Any, exc: BaseException) -> None:
     app = runtime.app
-    if not app.conf.task_always_eager:  # Then the caller of `apply` has the failure in hand.
+    if not runtime.is_eager:  # Then the caller of `apply` has the failure in hand.
         return
     task, attempt = app.tasks[request.task], current_attempt.get()
-    plain, keep = not hasattr(task, "retry_rule"), runtime.settings.task_failures
+    plain, keep = not is_job(task), runtime.settings.task_failures
     try:
         body: Any = request.args, request.kwargs, {}
         content_type, encoding, data = serialization.dumps(body, task.serializer)

@@ -3,7 +3,7 @@
 from typing import Any, Literal, NamedTuple
 
 from celery_jobs.lifecycle import history
-from celery_jobs.storage import NewJob, Outcome, Record
+from celery_jobs.storage import Claim, NewJob, Outcome, Record
 
 
 class Ending(NamedTuple):
@@ -49,6 +49,7 @@ RELEASED = Ending("released")
 DEFERRED = Ending("deferred")
 PARKED = Ending("parked")
 SKIPPED = Ending("skipped")
+_COMPLETE = Outcome(Claim(0, ""), "complete")[1:]
 
 
 def after_failure(
@@ -76,7 +77,7 @@ def outcome_of(job: Record, ending: Ending, *, once: bool = False, plain: bool =
     """`once` is for a Job that may never start twice, and `plain` for a task that is no Job."""
     kind = ending.kind
     if kind in ("completed", "dropped"):
-        return Outcome(job.claim, "complete")
+        return tuple.__new__(Outcome, (job.claim, *_COMPLETE))
     if kind == "skipped" or (kind == "deferred" and once):
         # A start that is on record stays there, so the next claim fails the job unrun.
         return Outcome(job.claim, "release", delay=ending.delay)

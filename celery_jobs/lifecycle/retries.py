@@ -90,6 +90,11 @@ class RetryRule:
         return self.delay * attempt
 
 
+def is_job(task: Any) -> bool:
+    """For the layers beneath `Job`, which cannot import it."""
+    return hasattr(task, "retry_rule")
+
+
 def _attempts(what: str, name: str, value: Any) -> int | None:
     if value is None:
         return None

@@ -53,7 +53,7 @@ def wrap(task: Any, work: Callable[..., Any]) -> Callable[..., Any]:
             raise Retry(f"Released for {release.delay:g} s", when=release.delay) from None
         if task.bulk:
             result = _bulk_result(attempt, args[0], result)
-        if isinstance(result, JobResult):
+        if type(result) is JobResult:
             _obey(task, attempt, result)
             result = None
         attempt.returned = True

@@ -5,7 +5,6 @@ from itertools import chain, islice
 from typing import Literal, NamedTuple
 
 from celery_jobs.encryption import envelope
-from celery_jobs.encryption.keys import KEY_ID_BYTES
 from celery_jobs.errors import ConfigurationError, QueueUnavailable
 from celery_jobs.operations import overview
 from celery_jobs.operations.selection import inspectable
@@ -50,11 +49,7 @@ def _keys(runtime: Runtime) -> Iterator[Finding]:
         job.message.partition(b"\n")[2]
         for job in chain.from_iterable(islice(jobs, SAMPLE_JOBS) for jobs in listings)
     )
-    used = {
-        body[len(envelope.PREFIX) :][:KEY_ID_BYTES]
-        for body in bodies
-        if body.startswith(envelope.PREFIX)
-    }
+    used = set(filter(None, map(envelope.key_id, bodies)))
     if missing := sorted(key.hex() for key in used.difference(keyring.ids)):
         fix = "add it to QUEUE_KEY"
         yield Finding("keys", "error", f"stored jobs need the key {', '.join(missing)}; {fix}")

@@ -65,7 +65,7 @@ class _Pass:
         return job._replace(message=self._message(job.message), errors=errors)
 
     def _envelope(self, sealed: bytes) -> bytes:
-        if sealed.startswith(envelope.PREFIX + self._keyring.first.id):
+        if envelope.key_id(sealed) == self._keyring.first.id:
             return sealed
         try:
             return envelope.seal(self._keyring, *envelope.unseal(self._keyring, sealed, None))

@@ -117,6 +117,7 @@ class Selection:
             raise ConfigurationError("error selects among failed jobs, not among waiting ones")
         storage, now = inspectable(runtime), time.time()
         queues = _matching(self.queue, set(storage.queues()))
+        exact = {self.name or ""}.intersection(runtime.tasks)
         only = next(iter(queues)) if len(queues) == 1 else None
         jobs = storage.pending(only, [self.state] if self.state else WAITING) if queues else ()
         return (
@@ -124,7 +125,7 @@ class Selection:
             for job in islice(jobs, look_at)
             if job.queue in queues
             and job.created_at <= self.until
-            and (self.name is None or _matching(self.name, {job.name}))
+            and (self.name is None or job.name in _matching(self.name, {job.name, *exact}))
             and self._mentions(job.queue, job.name)
             and self._is_aged(now - job.created_at)
         )
@@ -149,13 +150,12 @@ class Selection:
         return counts
 
     def delete(self, runtime: Runtime, progress: Progress = int) -> dict[str, int]:
-        storage = runtime.storage
+        storage = inspectable(runtime)
         if not self and all(
-            (job.failed_at or 0) <= self.until for job in islice(storage.failed(), 1)
+            (job.failed_at or 0) <= self.until for job in islice(runtime.storage.failed(), 1)
         ):
-            return {"deleted": storage.flush()}
-        jobs = (job for page in pages(self.failed(runtime), progress) for job in page)
-        return {"deleted": sum(storage.flush(id=job.id) for job in jobs)}
+            return {"deleted": runtime.storage.flush()}
+        return {"deleted": sum(map(storage.delete, pages(self.failed(runtime), progress)))}
 
     def cancel(self, runtime: Runtime, progress: Progress = int) -> dict[str, int]:
         cancelled = 0

@@ -12,9 +12,9 @@ from celery.app.amqp import AMQP
 
 from celery_jobs import backend
 from celery_jobs.encryption.redaction import HIDDEN
-from celery_jobs.job import Job
 from celery_jobs.lifecycle import history
 from celery_jobs.lifecycle.attempt import current_attempt
+from celery_jobs.lifecycle.retries import is_job
 from celery_jobs.publish import outbox
 from celery_jobs.publish.message import encrypts, send_job, send_plain, serialize
 from celery_jobs.runtime import Broker, Runtime, runtime_of
@@ -51,7 +51,7 @@ class Publishing(AMQP):  # type: ignore[misc]
         """Whether the message goes through the outbox, not straight to the broker."""
         pile = outbox.current_pile()
         held_back = bool(pile and (pile.on_commit or pile.storage))
-        return self.runtime.broker is Broker.STORAGE or held_back or isinstance(task, Job)
+        return self.runtime.broker is Broker.STORAGE or held_back or is_job(task)
 
     def _stock(self, name: str) -> Any:
         """The base class's attribute, read so that it does not cache itself over ours."""
@@ -77,7 +77,7 @@ class Publishing(AMQP):  # type: ignore[misc]
             **options: Any,
         ) -> Any:
             task, secret = self.app._tasks.get(name), encrypts(self.runtime, name)
-            if isinstance(task, Job):
+            if is_job(task):
                 args, kwargs = task.arguments.dump(
                     args, kwargs, options.get("serializer") or task.serializer
                 )
@@ -120,7 +120,7 @@ class Publishing(AMQP):  # type: ignore[misc]
         attempt, exc = current_attempt.get(), sys.exc_info()[1]
         if not (attempt and headers.get("retries") and headers.get("id") == attempt.id):
             return ""
-        if not self.runtime.has_storage or isinstance(self.app._tasks.get(name), Job):
+        if not self.runtime.has_storage or is_job(self.app._tasks.get(name)):
             return ""
         keyring = self.runtime.settings.keyring if attempt.secret else None
         line = history.entry(exc, attempt.id, keyring) if exc else ""
@@ -145,12 +145,12 @@ class _Publisher:
             return self._producer.publish(body, **options)
         runtime, task = self._runtime, self._runtime.app._tasks.get(self._name)
         how = options.pop("headers"), options.pop("serializer"), options.pop("compression")
-        wire = serialize(runtime, body, *how, self._secret, limited=self._ours)
+        wire = serialize(runtime, how[0]["id"], body, *how, self._secret, limited=self._ours)
         if self._ours:
             exchange = getattr(options["exchange"], "name", options["exchange"]) or ""
             route = exchange, options["routing_key"] or ""
             properties = {k: v for k, v in options.items() if k not in _PUBLISH_ONLY}
-            if isinstance(task, Job):
+            if is_job(task):
                 return send_job(runtime, task, body, wire, *route, properties)
             if send_plain(runtime, wire, *route, properties):
                 return None

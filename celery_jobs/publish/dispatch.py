@@ -8,10 +8,10 @@ from celery import Task
 from celery.canvas import Signature, chunks, maybe_signature, xmap, xstarmap
 from kombu import Connection, Queue
 
-from celery_jobs import integrations, parsing
+from celery_jobs import parsing, timing
 from celery_jobs.errors import ConfigurationError
-from celery_jobs.job import Job
-from celery_jobs.publish import outbox, timing
+from celery_jobs.lifecycle.retries import is_job
+from celery_jobs.publish import outbox, transactions
 from celery_jobs.publish.job_sender import new_id
 from celery_jobs.runtime import Broker, Runtime
 from celery_jobs.storage import Storage, Transactional
@@ -41,7 +41,8 @@ class Dispatcher:
             raise ConfigurationError(
                 "connection= already ties the job to the commit; drop after_commit"
             )
-        _check(self._options)
+        if self._options:
+            _check(self._options)
         #: For each task of a canvas, and for those that run first.
         self._for_all: dict[str, Any] = {}
         self._for_first: dict[str, Any] = {}
@@ -50,25 +51,30 @@ class Dispatcher:
         if queue is not None:
             named = isinstance(queue, Queue)
             self._for_all["queue"] = queue if named else parsing.label("queue", queue)
-        waits = {
-            "delay": delay,
-            "countdown": self._options.pop("countdown", None),
-            "eta": self._options.pop("eta", None),
-        }
+        if delay is not None or self._options:
+            self._set_wait(delay)
+
+    def _set_wait(self, delay: Any) -> None:
+        waits = {"delay": delay, **{n: self._options.pop(n, None) for n in ("countdown", "eta")}}
         given = {name: value for name, value in waits.items() if value is not None}
         if len(given) > 1:
             raise ConfigurationError(f"{' and '.join(given)} both say when to run; give only one")
         for name, value in given.items():
             self._for_first = {"countdown": None, "eta": None}
             if name == "eta":
-                self._for_first["eta"] = _instant(value)
+                self._for_first["eta"] = _instant(name, value)
             else:
-                self._for_first["countdown"] = parsing.seconds(name, value)
+                self._for_first["countdown"] = value = parsing.seconds(name, value)
+            expires = self._options.get("expires")
+            if expires is not None and _from_now(expires) <= _from_now(value) > 0:
+                raise ConfigurationError(
+                    f"The job would expire before its {name} is over; expires counts from now"
+                )
 
     def send_all(self, signatures: Iterable[Signature], runtime: Runtime) -> list[Any]:
         """If one of them is bad, none is stored."""
-        on_commit = integrations.transaction(self._after_commit) if self._after_commit else None
-        if runtime.app.conf.task_always_eager:
+        on_commit = transactions.transaction(self._after_commit) if self._after_commit else None
+        if runtime.is_eager:
             return [self._run_eagerly(signature, runtime, on_commit) for signature in signatures]
         with outbox.gathered() as pile:
             pile.on_commit = pile.on_commit or on_commit
@@ -95,12 +101,13 @@ class Dispatcher:
         if type(signature) is not Signature:
             return self._prepared(signature, runtime, True).apply_async(**self._options)
         self._check_priority(signature, runtime)
-        options = {**signature.options, **self._options, **self._for_all, **self._for_first}
+        options = {**signature["options"], **self._options, **self._for_all, **self._for_first}
         if self._for_first:
             options.pop("delay", None)
         task_id = options["task_id"] = options.get("task_id") or new_id()
         # Not Signature.apply_async, which would let the signature's own eta beat `delay`.
-        result = signature._apply_async(signature.args, signature.kwargs, **options)
+        send = signature._type.apply_async if signature._type else signature._apply_async
+        result = send(signature["args"], signature["kwargs"], **options)
         # Some projects' apply_async returns nothing.
         return runtime.app.AsyncResult(task_id) if result is None else result
 
@@ -132,10 +139,9 @@ class Dispatcher:
         return copy.set(**self._for_all, **(self._for_first if first else {}))
 
     def _check_priority(self, signature: Signature, runtime: Runtime) -> None:
-        app = runtime.app
         if "priority" not in self._for_all or runtime.broker is Broker.STORAGE:
             return
-        if not (isinstance(app.tasks.get(signature.task), Job) or app.conf.task_always_eager):
+        if not (is_job(runtime.tasks.get(signature["task"])) or runtime.is_eager):
             raise ConfigurationError(
                 f"{signature.task} is not a Job, so it goes through the broker, where this "
                 "priority cannot be honoured; give it base=Job, or use apply_async(priority=…) on "
@@ -149,7 +155,7 @@ def _within(runtime: Runtime, connection: Any) -> Storage:
             "connection= needs the jobs to be stored in that same PostgreSQL database; use "
             "after_commit=True instead"
         )
-    return storage.within(integrations.driver_connection(connection))
+    return storage.within(transactions.driver_connection(connection))
 
 
 def as_signature(value: Any) -> Signature:
@@ -171,13 +177,20 @@ def _check(options: dict[str, Any]) -> None:
         fix = f"did you mean {meant}?" if meant else "arguments go in .s(…), options on the Job"
         raise ConfigurationError(f"dispatch has no option {name!r}; {fix}")
     for name in ("time_limit", "soft_time_limit", "expires"):
-        if name in options and not (name == "expires" and isinstance(options[name], datetime)):
+        if name == "expires" and isinstance(options.get(name), datetime):
+            _instant(name, options[name])
+        elif name in options:
             options[name] = parsing.seconds(name, options[name])
 
 
-def _instant(eta: Any) -> datetime:
-    if not isinstance(eta, datetime) or eta.utcoffset() is None:
+def _from_now(when: datetime | float) -> float:
+    return timing.seconds_until(when, None) if isinstance(when, datetime) else when
+
+
+def _instant(what: str, value: Any) -> datetime:
+    if not isinstance(value, datetime) or value.utcoffset() is None:
         raise ConfigurationError(
-            f"eta is {eta!r}; use a datetime with a time zone, such as datetime.now(timezone.utc)"
+            f"{what} is {value!r}; use a datetime with a time zone, as from "
+            "datetime.now(timezone.utc)"
         )
-    return eta
+    return value

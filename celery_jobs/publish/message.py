@@ -5,14 +5,13 @@ from typing import Any
 from celery._state import get_current_worker_task
 from kombu import compression
 
-from celery_jobs import parsing
-from celery_jobs.encryption import serializer
-from celery_jobs.encryption.envelope import Label
+from celery_jobs import parsing, timing
+from celery_jobs.encryption import envelope, serializer
 from celery_jobs.errors import ConfigurationError, PayloadTooLarge
 from celery_jobs.flow.ledger import coordinator
 from celery_jobs.lifecycle.attempt import current_attempt
 from celery_jobs.plugin import CONTENT_TYPE
-from celery_jobs.publish import outbox, timing
+from celery_jobs.publish import outbox
 from celery_jobs.publish.outlet import Outlet
 from celery_jobs.runtime import Broker, Runtime
 from celery_jobs.storage import NewJob
@@ -26,10 +25,6 @@ from celery_jobs.transport.wire import (
 )
 
 
-def is_job(task: Any) -> bool:
-    return hasattr(task, "retry_rule")
-
-
 def encrypts(runtime: Runtime, name: str) -> bool:
     policy, attempt = runtime.encryption, current_attempt.get()
     # A worker that is still in "read" mode must not pass on in clear what came encrypted.
@@ -38,6 +33,7 @@ def encrypts(runtime: Runtime, name: str) -> bool:
 
 def serialize(
     runtime: Runtime,
+    id: str,
     body: Any,
     headers: dict[str, Any],
     format: str,
@@ -45,20 +41,18 @@ def serialize(
     secret: bool,
     limited: bool = True,
 ) -> Wire:
-    settings = runtime.settings
+    settings, name = runtime.settings, headers["task"]
     content_type, encoding, data = codec.dumps(body, format)
     if limited and len(data) > settings.max_payload:
         raise PayloadTooLarge(
-            f"The arguments of {headers['task']} take {len(data):,} bytes, and jobs_max_payload is "
+            f"The arguments of {name} take {len(data):,} bytes, and jobs_max_payload is "
             f"{settings.max_payload:,}; pass a reference to the data, or raise the setting"
         )
     if method:
         data, method = compression.compress(data, method)
     if secret:
-        label = Label(
-            serializer.task_owner(headers["task"]), headers["id"], content_type, encoding, method
-        )
-        data = serializer.encode(serializer.Plaintext(settings.keyring, label, data))
+        label = envelope.Label(serializer.task_owner(name), id, content_type, encoding, method)
+        data = serializer.encode(serializer.Plaintext((settings.keyring, label, data)))
         content_type, encoding = CONTENT_TYPE, "binary"
     elif method:
         headers["compression"] = method
@@ -97,10 +91,9 @@ def send_job(
     key: str,
     properties: dict[str, Any],
 ) -> None:
-    storage, rules = _storage(runtime), task.flow_rules
+    _storage(runtime)  # Even a Job that takes the broker needs one.
     priority = properties.pop(PRIORITY_PROPERTY, properties.get("priority")) or 0
     priority = timing.job_priority("priority", priority)
-    properties[MAX_ATTEMPTS_PROPERTY] = task.max_attempts
     if not (queues := _queues(runtime, exchange, key)):
         if runtime.broker is Broker.STORAGE or _is_broadcast(runtime, exchange):
             raise routing.unroutable(exchange, key)
@@ -109,17 +102,28 @@ def send_job(
         job = wire.routed(exchange, key, properties, 0).checked_job(key or exchange, 0, runtime.app)
         outbox.put(runtime, Outlet.of(runtime), job)
         return
-    if rules:
-        properties[RULES_PROPERTY] = True
-    wire = wire.routed(exchange, key, properties, priority)
+    wire = wire.routed(exchange, key, properties | job_properties(task), priority)
     for queue in queues:
         job = wire.checked_job(queue, priority, runtime.app)
-        if rules:
-            job = _under_rules(runtime, task, job, body, wire.headers)
-        elif _takes_the_broker(runtime, task, job):
-            outbox.put(runtime, Outlet.of(runtime), job)
-            return
-        outbox.put(runtime, storage, job)
+        if not place(runtime, task, job, body, wire.headers["group"]):
+            return  # The broker copies it to the other queues.
+
+
+def job_properties(task: Any) -> dict[str, Any]:
+    """What a stored message says of its Job."""
+    return {MAX_ATTEMPTS_PROPERTY: task.max_attempts, RULES_PROPERTY: task.flow_rules and True}
+
+
+def place(runtime: Runtime, task: Any, job: NewJob, body: Any, group: str | None) -> bool:
+    """Return whether it goes to the storage, and not to the broker."""
+    storage = _storage(runtime)
+    if task.flow_rules:
+        job = _under_rules(runtime, task, job, body, group)
+    elif runtime.broker is Broker.OTHER and _takes_the_broker(runtime, task, job):
+        outbox.put(runtime, Outlet.of(runtime), job)
+        return False
+    outbox.put(runtime, storage, job)
+    return True
 
 
 def _storage(runtime: Runtime) -> Any:
@@ -142,16 +146,14 @@ def _is_broadcast(runtime: Runtime, exchange: str) -> bool:
 
 
 def _takes_the_broker(runtime: Runtime, task: Any, job: NewJob) -> bool:
-    if runtime.broker is not Broker.OTHER or job.priority or job.delay:
+    if job.priority or job.delay:
         return False
     pile, queue = outbox.current_pile(), runtime.app.amqp.queues.get(job.queue)
     # A broker may deliver twice, and a queue that is not durable goes with its restart.
     return task.max_attempts != 1 and not (pile and pile.storage) and bool(queue and queue.durable)
 
 
-def _under_rules(
-    runtime: Runtime, task: Any, job: NewJob, body: Any, headers: dict[str, Any]
-) -> NewJob:
+def _under_rules(runtime: Runtime, task: Any, job: NewJob, body: Any, group: str | None) -> NewJob:
     rules, (args, kwargs, canvas) = task.flow_rules, body
     coordinator(_storage(runtime), f"{task.name}'s {rules.features}")
     followed = any(canvas.get(part) for part in ("chain", "chord", "callbacks"))
@@ -161,7 +163,7 @@ def _under_rules(
             "the chain, chord or link, or use a batch"
         )
     cells = rules.cells(task, args, kwargs, runtime.flow_salt)
-    standalone = not (followed or headers["group"] or _continues_a_canvas(job.id))
+    standalone = not (followed or group or _continues_a_canvas(job.id))
     tied: NewJob = rules.apply(job, cells, standalone)
     return tied
 

@@ -4,9 +4,12 @@ Every method may be called from any thread, and from a forked child. One that ca
 server in time raises `QueueUnavailable`.
 """
 
+import heapq
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
+from operator import itemgetter
 from typing import TypeVar
 
 from celery_jobs.errors import ConfigurationError
@@ -206,7 +209,7 @@ class Coordinator(ValueStore):
 
     @abstractmethod
     def claim_line(self, line: str, queue: str, limit: int, lease: float) -> list[Record]:
-        """Claim a line's first jobs, blocked or not."""
+        """Claim a line's first jobs, blocked or not, and wake the one that is then first."""
 
     @abstractmethod
     def set_paused(self, queue: str, paused: bool) -> None:
@@ -228,6 +231,10 @@ class Inspectable(Listable):
 
     @abstractmethod
     def failure_groups(self) -> list[FailureGroup]: ...
+
+    @abstractmethod
+    def delete(self, jobs: Sequence[Record]) -> int:
+        """Delete those that are still the failure their record describes. Return how many."""
 
     @abstractmethod
     def rewrite(self, pairs: Sequence[tuple[Record, Record]]) -> int:
@@ -253,12 +260,17 @@ class Transactional(ABC):
 
 def interleave(queues: Iterable[Iterable[tuple[int, T]]], limit: int) -> list[T]:
     """Merge each queue's (priority, job) pairs: higher priority first, equals taking turns."""
-    ranked = [
-        ((-priority, rank, position), job)
-        for position, queue in enumerate(queues)
-        for rank, (priority, job) in enumerate(queue)
-    ]
-    return [job for _, job in sorted(ranked, key=lambda pair: pair[0])[:limit]]
+    return list(take_turns(queues, limit))
+
+
+def take_turns(queues: Iterable[Iterable[tuple[int, T]]], limit: int) -> Iterator[T]:
+    """As `interleave`, reading no further into a queue than it has to."""
+
+    def ranked(position: int, queue: Iterable[tuple[int, T]]) -> Iterator[tuple[int, int, int, T]]:
+        return ((-priority, rank, position, job) for rank, (priority, job) in enumerate(queue))
+
+    streams = [ranked(*pair) for pair in enumerate(queues)]
+    return map(itemgetter(3), islice(heapq.merge(*streams), limit))
 
 
 def new_token() -> str:

@@ -148,6 +148,11 @@ class Change:
     cancel: list[str] = field(default_factory=list)
     wakes: list[Wake] = field(default_factory=list)
 
+    @property
+    def must_last(self) -> bool:
+        """Whether to wait until it is durable. Losing any other only makes jobs run again."""
+        return bool(self.jobs or self.values or self.cancel or self.ties)
+
 
 class Tally(NamedTuple):
     """The unfinished jobs of one queue in one state."""

@@ -87,7 +87,7 @@ class CoordinationContract:
         storage.push([lined("1"), lined("2"), lined("urgent", 1)])
         assert len(storage.peek("line", "q", 9)) == 4
         claimed = storage.claim_line("line", "q", 3, 60)
-        assert (ids(claimed), ids(claim(storage))) == (["urgent", "ready", "1"], ["other"])
+        assert (ids(claimed), ids(claim(storage))) == (["urgent", "ready", "1"], ["other", "2"])
         assert storage.renew([record.claim for record in claimed], 60) == []
 
     def test_blocked_jobs_can_be_cancelled_and_tied_ones_survive_a_purge(
@@ -129,6 +129,14 @@ class CoordinationContract:
             ("q", "other", "Oops", 1, storage.get("3").failed_at),
             ("q", "task", "Oops", 2, storage.get("2").failed_at),
         ]
+
+    def test_delete_spares_a_job_that_was_retried_or_only_shares_the_id(self, storage: Any) -> None:
+        require(storage, Inspectable)
+        fail(storage, job("twin", name="other"), job("twin"), job("retried"))
+        chosen = list(storage.failed(name="task"))
+        storage.retry(chosen[:1])
+        assert (storage.delete(chosen), storage.count()) == (1, 1)
+        assert [record.name for record in storage.failed()] == ["other"]
 
     def test_a_rewrite_skips_jobs_that_run_or_have_changed(self, storage: Any) -> None:
         require(storage, Inspectable)

@@ -21,8 +21,8 @@ from celery_jobs.transport.meter import Meter
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
-#: The longest that an outcome waits for others to share its write.
-TICK_SECONDS = 0.05
+#: An outcome waits for others to share its write for no longer than these two together.
+TICK_SECONDS, BUSY_SECONDS = 0.05, 0.04
 OUTAGE_TICK_SECONDS = 0.25
 IDLE_SECONDS = 1.0
 #: How long the first job of a line may sit in a prefetch before the next one is woken.
@@ -45,6 +45,8 @@ class Claims:
         self.meter = Meter()
         #: By queue: jobs that have ended since it was last empty.
         self.processed: Counter[str] = Counter()
+        #: How many claims have ended, not counting those that rode along.
+        self.closed = 0
         self.down = False
         #: Called, from any thread, when there may be a reason to claim.
         self.on_change: Callable[[], None] = lambda: None
@@ -59,7 +61,8 @@ class Claims:
         self._keeper_lock = threading.Lock()
         self._keeper: threading.Thread | None = None
         self._last_contact = self._renewed = time.monotonic()
-        self._reap_from = 0.0
+        self._reap_from = self._last_take = 0.0
+        self._clock_gap = time.time() - time.monotonic()
 
     def __len__(self) -> int:
         """How much of the prefetch is in use."""
@@ -79,6 +82,7 @@ class Claims:
             demand = Demand(queues, limit, self.lease, reap, min_priority)
             jobs = self._with_outcomes(lambda done: self.storage.finish_and_claim(done, demand))
             self.hold(jobs)
+        self._last_take = self._last_contact
         self.fronts.update({job.claim: self._last_contact for job in jobs if job.line})
         return jobs
 
@@ -116,6 +120,7 @@ class Claims:
 
     def _close(self, claim: Claim) -> bool:
         self.pinned.discard(claim)
+        self.closed += claim not in self.riding
         if self.riding or self.fronts:
             self.riding.discard(claim)
             self.fronts.pop(claim, None)
@@ -186,8 +191,8 @@ class Claims:
     def contact(self) -> Iterator[None]:
         """Wrap a use of the storage. Any error in it is an outage, raised as `QueueUnavailable`.
 
-        After an outage, or a pause of this whole machine, other workers are as late with their
-        renewals as this one. They get a full lease to catch up before their jobs are reaped.
+        After an outage, a pause of this whole machine or a jump of its clock, other workers are as
+        late with their renewals as this one. They get a full lease before their jobs are reaped.
         """
         self._note_gap()
         try:
@@ -205,8 +210,9 @@ class Claims:
         self._last_contact = time.monotonic()
 
     def _note_gap(self) -> None:
-        now = time.monotonic()
-        if self.down or now - self._last_contact > self.lease / 2:
+        now, before = time.monotonic(), self._clock_gap
+        self._clock_gap = time.time() - now  # It moves when the clock is set, and in a suspend.
+        if self.down or now - self._last_contact + abs(self._clock_gap - before) > self.lease / 2:
             self._reap_from = now + self.lease
 
     def _start_keeper(self) -> None:
@@ -239,7 +245,10 @@ class Claims:
                     self.storage.check()
                 self._renewed = asked
         changed = was_down or bool(self._outcomes or self._tied)
-        self.flush()
+        # Outcomes go with the next claim, if claims are being made that often.
+        busy = time.monotonic() - self._last_take < BUSY_SECONDS
+        if was_down or self._starts or self._prune or not busy:
+            self.flush()
         if self.fronts:
             self._step_aside()
         if self.meter.is_due():

@@ -25,10 +25,19 @@ def from_json(data: bytes | str) -> Any:
     return _with_types(data if isinstance(data, str) else str(data, "utf-8"))
 
 
+def plain_json(value: Any) -> bytes | None:
+    """The same for writing. Whatever msgspec would change does not read back as it was."""
+    try:
+        data = msgspec.json.encode(value)
+        return data if msgspec.json.decode(data) == value else None
+    except Exception:
+        return None
+
+
 def dumps(value: Any, format: str) -> tuple[str, str, bytes]:
     if format == "json" and _encoders[format].encoder is kombu_json.dumps:
         try:
-            return JSON, "utf-8", to_json(value).encode()
+            return JSON, "utf-8", plain_json(value) or to_json(value).encode()
         except Exception as error:
             raise EncodeError(error) from error
     content_type, encoding, data = serialization.dumps(value, format)

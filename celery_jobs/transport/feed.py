@@ -1,4 +1,8 @@
-"""Keeps a consumer supplied with claimed jobs, within its prefetch count."""
+"""Keeps a consumer supplied with claimed jobs, within its prefetch count.
+
+While jobs are very quick, it claims a moment's worth ahead of that count, so that one round trip
+serves many. Whatever of those the consumer has no room for in time goes back.
+"""
 
 import math
 import time
@@ -7,9 +11,10 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from celery_jobs.errors import QueueUnavailable
-from celery_jobs.storage import Coordinator, Record, Watchable
+from celery_jobs.storage import Coordinator, Outcome, Record, Watchable
 from celery_jobs.storage.base import PAUSE_NEWS
 from celery_jobs.storage.records import CLAIM_BYTES, MAX_PRIORITY
+from celery_jobs.transport.pace import CLAIM_SECONDS, Pace
 from celery_jobs.transport.pump import Pump
 
 #: Stands in for a prefetch count of 0, which elsewhere means no limit.
@@ -18,6 +23,7 @@ UNLIMITED_PREFETCH = 1000
 DELIVERY_SECONDS = 0.01
 #: How long room in the prefetch may stay unused, so that one claim can fill more of it.
 GATHER_SECONDS = 0.05
+AHEAD_SECONDS = 3 * CLAIM_SECONDS
 
 
 class Feed:
@@ -27,6 +33,8 @@ class Feed:
         self.prefetch = 0
         #: How many jobs the consumer runs at once, where that is known.
         self.concurrency: int | None = None
+        self.reads_ahead = False
+        self.pace = Pace()
         self.next_turn = math.inf
         #: Whether the storage may hold a job for this consumer.
         self.hopeful = True
@@ -52,9 +60,14 @@ class Feed:
     def budget(self) -> int:
         return self.prefetch or max(UNLIMITED_PREFETCH, self.concurrency or 0)
 
+    def _room(self) -> int:
+        """In the consumer's prefetch."""
+        return self.budget - len(self.claims) + len(self.claimed)
+
     def _running_low(self) -> bool:
         """Whether the pool could run dry if the next claim were put off any longer."""
-        return len(self.claims) <= min(self.budget - 1, (self.concurrency or math.inf) + 1)
+        in_hand = len(self.claims) - len(self.claimed)
+        return in_hand <= min(self.budget - 1, (self.concurrency or math.inf) + 1)
 
     def _on_change(self) -> None:
         if self._running_low() or time.monotonic() - self._last_claim > GATHER_SECONDS:
@@ -74,16 +87,33 @@ class Feed:
                     self._report_empty()
                 if poll:
                     self.on_poll()
+        delivered = self._hand_over(now)
         self.next_turn = self._due
-        delivered = bool(self.claimed)
-        while self.claimed:
-            job = self.claimed.popleft()
-            if job.claim in self.claims.open:
+        if self.claimed and self._room() > 0:
+            self.pump.ring()
+        elif self.claimed and now < self._last_claim + AHEAD_SECONDS:
+            self.next_turn = min(self._due, self._last_claim + AHEAD_SECONDS)
+        elif self.claimed:
+            self._give_back()
+        return delivered
+
+    def _hand_over(self, began: float) -> bool:
+        claimed, still_open, room = self.claimed, self.claims.open, self._room()
+        delivered = bool(claimed) and room > 0
+        while claimed and room > 0:
+            if (job := claimed.popleft()).claim in still_open:
+                room -= 1
                 self._deliver(job)
-            if self.claimed and time.monotonic() - now > DELIVERY_SECONDS:
-                self.pump.ring()
+            if time.monotonic() - began > DELIVERY_SECONDS:
                 break
         return delivered
+
+    def _give_back(self) -> None:
+        while self.claimed:
+            self.claims.settle(Outcome(self.claimed.popleft().claim, "release"))
+        self.pace, self.hopeful = Pace(), True
+        self.pace.restart(self.claims.closed)
+        self.claims.try_flush()
 
     def _note_pauses(self) -> None:
         if isinstance(storage := self.claims.storage, Coordinator):
@@ -97,12 +127,18 @@ class Feed:
             self.on_empty(queue, claims.processed.pop(queue))
 
     def _refill(self, now: float) -> None:
-        room = self.budget - len(self.claims)
+        room = self._room()
         ripe = self._running_low() or now - self._last_claim > GATHER_SECONDS
-        if self.hopeful and self.queues and room > 0 and ripe:
-            self._claim(room, -MAX_PRIORITY)
+        if self.hopeful and self.queues and room > 0 and ripe and not self.claimed:
+            self._claim(self._with_read_ahead(room), -MAX_PRIORITY)
         elif not self.claims.open:
             self.claims.flush()
+
+    def _with_read_ahead(self, room: int) -> int:
+        self.pace.measure(self.claims.closed)
+        # A prefetch of one job for each slot says that none is to wait in a worker.
+        ahead = self.reads_ahead and self.budget > (self.concurrency or math.inf)
+        return max(room, self.pace.size) if ahead else room
 
     def _claim(self, limit: int, min_priority: int) -> list[Record]:
         self.queues.rotate(-1)

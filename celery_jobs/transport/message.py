@@ -16,9 +16,11 @@ from celery_jobs.transport.wire import REDELIVERED_PROPERTY, Wire
 
 
 class StoredMessage(kombu.Message):  # type: ignore[misc]
+    _decoded_cache: Any
+    damage: UnreadableMessage | None = None
+
     def __init__(self, job: Record, claims: Claims, channel: Any = None) -> None:
         self.job, self.claims = job, claims
-        self.damage: UnreadableMessage | None = None
         try:
             wire = Wire.unpack(job.message)
             if method := wire.headers.pop("compression", None):  # kombu would set no limit.
@@ -32,10 +34,12 @@ class StoredMessage(kombu.Message):  # type: ignore[misc]
         fields = wire.body, job.key, wire.content_type, wire.content_encoding, route
         super().__init__(*fields, wire.properties, wire.headers, channel=channel)
 
-    def _decode(self) -> Any:
-        if self.accept is None:
-            return super()._decode()
-        return codec.loads(self.body, self.content_type, self.content_encoding, self.accept)
+    def decode(self) -> Any:
+        if self.accept is None or self._decoded_cache:
+            return super().decode()
+        body = codec.loads(self.body, self.content_type, self.content_encoding, self.accept)
+        self._decoded_cache = body
+        return body
 
     # For consumers other than Celery's own strategy, which reports a full ending instead.
 

@@ -1,9 +1,12 @@
 """A task message as it is stored.
 
 One line of JSON, `[version, content type, content encoding, headers, properties]`, then the body.
+
+Most messages take a short form, whose line has the task's id as a sixth item. It leaves out the
+places where the id stands, and each header that is as `usual_headers` has it.
 """
 
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import msgspec
 from kombu import serialization
@@ -12,13 +15,12 @@ from kombu.utils import json as kombu_json
 from kombu.utils.encoding import ensure_bytes
 from kombu.utils.uuid import uuid
 
-from celery_jobs import parsing
+from celery_jobs import parsing, timing
 from celery_jobs.compression import decompress
 from celery_jobs.encryption import serializer
 from celery_jobs.encryption.keys import Keyring
 from celery_jobs.errors import PayloadTooLarge, UnreadableMessage
 from celery_jobs.plugin import CONTENT_TYPE
-from celery_jobs.publish import timing
 from celery_jobs.storage import NewJob
 from celery_jobs.transport import codec
 
@@ -39,8 +41,31 @@ REDELIVERED_PROPERTY = "jobs_redelivered"
 ALONE_PROPERTY = "jobs_alone"
 
 
-class PlainHeaders(dict[str, Any]):
-    """Says that they, and the properties beside them, hold only JSON's own types."""
+_read_short = msgspec.json.Decoder(
+    tuple[Literal[1], str, str, dict[str, Any], dict[str, Any], str]
+).decode
+
+
+def usual_headers(id: str) -> dict[str, Any]:
+    """They are a part of the stored format, and cannot change without its version."""
+    return {
+        "lang": "py",
+        "id": id,
+        "root_id": id,
+        "parent_id": None,
+        "shadow": None,
+        "eta": None,
+        "expires": None,
+        "group": None,
+        "group_index": None,
+        "retries": 0,
+        "timelimit": [None, None],
+        "argsrepr": "<encrypted>",
+        "kwargsrepr": "<encrypted>",
+        "replaced_task_nesting": 0,
+        "stamped_headers": None,
+        "stamps": {},
+    }
 
 
 class Wire(NamedTuple):
@@ -54,17 +79,27 @@ class Wire(NamedTuple):
         return f"<Wire of {len(self.body)} bytes>"
 
     def pack(self, encode: Any = codec.to_json) -> bytes:
-        if type(self.headers) is PlainHeaders:
-            return b"%b\n%b" % (msgspec.json.encode([VERSION, *self[:4]]), self.body)
         try:
-            head = encode([VERSION, *self[:4]]).encode()
+            head = codec.plain_json(fields := [VERSION, *self[:4]]) or encode(fields).encode()
         except (TypeError, ValueError, RecursionError) as error:
             raise EncodeError(f"A header or option cannot be stored as JSON: {error}") from None
         return b"%b\n%b" % (head, self.body)
 
+    def pack_short(self, id: str) -> bytes:
+        """Its headers and properties must hold only JSON's own types."""
+        return b"%b\n%b" % (msgspec.json.encode((VERSION, *self[:4], id)), self.body)
+
     @classmethod
     def unpack(cls, message: bytes) -> "Wire":
         head, _, body = message.partition(b"\n")
+        if head.endswith(b'"]'):
+            try:
+                _, kind, encoding, heads, props, id = _read_short(head)
+            except (msgspec.DecodeError, UnicodeError, RecursionError):
+                pass
+            else:
+                props["correlation_id"] = id
+                return tuple.__new__(cls, (kind, encoding, usual_headers(id) | heads, props, body))
         try:
             version, *fields = codec.from_json(head)
         except Exception:
@@ -74,8 +109,8 @@ class Wire(NamedTuple):
                 f"The message has format version {version!r:.20}; upgrade celery-jobs"
             )
         match fields:
-            case [str() | None as kind, str() | None as encoding, dict() as heads, dict() as props]:
-                return cls(kind, encoding, heads, props, body)
+            case [str() | None, str() | None, dict(), dict()]:
+                return cls._make([*fields, body])
         raise UnreadableMessage("The stored message is damaged: its headers cannot be read")
 
     @classmethod
@@ -122,8 +157,8 @@ class Wire(NamedTuple):
         """The job for a message from anywhere, however odd: the worker judges it later."""
         id, name = (self.headers.get(field) for field in ("id", "task"))
         try:
-            delay = timing.seconds_until(self.headers["eta"], app)
-        except (KeyError, ValueError):
+            delay = timing.seconds_until(eta, app) if (eta := self.headers.get("eta")) else 0.0
+        except ValueError:
             delay = 0.0
         return self._job(
             str(id) if parsing.is_label(id) else uuid(),
@@ -131,7 +166,7 @@ class Wire(NamedTuple):
             queue,
             priority,
             delay,
-            _LenientEncoder(skipkeys=True).encode,
+            _leniently,
         )
 
     def _job(
@@ -176,6 +211,9 @@ class _LenientEncoder(kombu_json.JSONEncoder):  # type: ignore[misc]
             return repr(value)
 
 
+_leniently = _LenientEncoder(skipkeys=True).encode
+
+
 def take_history(headers: dict[str, Any]) -> str:
     history = headers.pop(HISTORY_HEADER, "")
     return history if isinstance(history, str) and history.isascii() and "\0" not in history else ""
@@ -183,7 +221,11 @@ def take_history(headers: dict[str, Any]) -> str:
 
 def split_payload(decoded: Any) -> tuple[Any, Any, dict[str, Any]]:
     match decoded:
-        case [list() | tuple() as args, dict() as kwargs, dict() | None as embed]:
+        case [args, kwargs, embed] if (
+            isinstance(args, (list, tuple))
+            and isinstance(kwargs, dict)
+            and (embed is None or isinstance(embed, dict))
+        ):
             return args, kwargs, embed or {}
         case {"args": list() | tuple() as args} if isinstance(decoded.get("kwargs", {}), dict):
             return args, decoded.get("kwargs", {}), decoded  # Celery's protocol 1.

@@ -1,13 +1,15 @@
 """The last step before a job's code runs: its flow rules, and the record of its start."""
 
+import time
 from typing import Any
 
-from celery_jobs.flow import engine
+from celery_jobs.flow import engine, membership
 from celery_jobs.flow.ledger import coordinator
 from celery_jobs.flow.rule import Entrant
 from celery_jobs.lifecycle.attempt import outlast_outage
 from celery_jobs.lifecycle.finish import DROPPED, PARKED, SKIPPED, Ending
 from celery_jobs.runtime import Runtime
+from celery_jobs.transport.pace import CLAIM_SECONDS
 from celery_jobs.worker.order import Member, Plan
 
 _LATE = {"duplicate": DROPPED, "waiting": PARKED}
@@ -22,10 +24,27 @@ def turn_away(runtime: Runtime, task: Any, plan: Plan) -> dict[int, Ending]:
     if limited or any(
         member.job.ties or (member.job.line and not rules) for member in plan.members
     ):
-        stopped = outlast_outage(lambda: _apply_rules(runtime, task, plan))
+        stopped = _check_rules(runtime, task, plan)
     if marked := [m.job.claim for m in plan.members if m.mark and m.job.key not in stopped]:
         lost = outlast_outage(lambda: storage.renew(marked, runtime.settings.lease, started=True))
         stopped |= {claim.key: SKIPPED for claim in lost}
+    return stopped
+
+
+def _check_rules(runtime: Runtime, task: Any, plan: Plan) -> dict[int, Ending]:
+    """All that a mere member of a batch needs to know is that the batch has not been cancelled.
+    What was found for another job of its claim, a moment ago, is as good as a look of its own."""
+    job = plan.members[0].job
+    alike = job.token, job.ties
+    if not getattr(task, "flow_rules", None) and not job.line and membership.is_only_tie(job.ties):
+        if time.monotonic() < runtime.cleared.get(alike, 0):
+            return {}
+        until = time.monotonic() + CLAIM_SECONDS
+    else:
+        until = 0.0
+    stopped = outlast_outage(lambda: _apply_rules(runtime, task, plan))
+    if until and not stopped:
+        runtime.cleared = {alike: until}
     return stopped
 
 

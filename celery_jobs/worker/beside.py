@@ -34,7 +34,8 @@ class BesideFeed(Feed):
         claims = Claims(runtime.lasting_storage, settings.lease, settings.task_failures)
         super().__init__(Pump(claims), self._deliver_stored)
         self._runtime, self._consumer, self._handle = runtime, consumer, handle
-        self._tasks = runtime.app.tasks
+        self._tasks = runtime.tasks
+        self._is_amqp = consumer.connection.transport.driver_type == "amqp"
         self.inbox = _WakingInbox(runtime, claims, self)
         #: Plain messages: those that wait for room, and those that Celery has.
         self._gated: deque[tuple[float, Any]] = deque()
@@ -43,6 +44,8 @@ class BesideFeed(Feed):
         self._credit = 0
         self._quiet_at = time.monotonic() + STARTUP_SECONDS
         self._low_may_wait = False
+        #: How many Jobs have been moved from the broker to the storage for the next claim.
+        self._stored_ahead = 0
 
     def _deliver_stored(self, job: Any) -> None:
         message = StoredMessage(job, self.claims)
@@ -53,6 +56,8 @@ class BesideFeed(Feed):
         """A message from the broker."""
         now = time.monotonic()
         self._quiet_at = now + QUIET_SECONDS
+        if self._is_amqp:
+            self.inbox.acks.note(message)
         headers = message.headers if isinstance(message.headers, dict) else {}
         name = headers.get("task")
         if isinstance(name, str) and isinstance(self._tasks.get(name), Job):
@@ -70,9 +75,15 @@ class BesideFeed(Feed):
     def is_contended(self) -> bool:
         return bool(self._gated) or (self.hopeful and not self.claims.down)
 
+    @property
+    def wants_inbox(self) -> bool:
+        """Whether the broker can send no more, and the next claim will have use for these."""
+        waiting = len(self.inbox)
+        return self.budget <= waiting <= self.pace.size - self._stored_ahead
+
     def _room(self) -> int:
         self._passed = [message for message in self._passed if not message.acknowledged]
-        return self.budget - len(self.claims) - len(self._passed)
+        return super()._room() - len(self._passed)
 
     def _may_pass(self) -> bool:
         if self.hopeful and self._credit <= 0 and not self.claims.down:
@@ -108,14 +119,19 @@ class BesideFeed(Feed):
             or self._running_low()
             or now - self._last_claim > GATHER_SECONDS
         )
-        ours = room > 0 and ripe and not (self._gated and self._credit > 0)
+        ours = room > 0 and ripe and not (self.claimed or (self._gated and self._credit > 0))
+        alone = not (self._gated or self._passed)
+        limit = self._with_read_ahead(room) if ours and alone else room
         # What is not needed yet stays in the broker, where other workers and autoscalers see it.
         if len(inbox) and (ours or inbox.age > MAX_INBOX_SECONDS):
-            self.hopeful |= inbox.store(room if ours and self.hopeful else None) > 0
+            self.hopeful |= inbox.store(limit if ours and self.hopeful else None) > 0
+        elif self.wants_inbox:
+            self._stored_ahead += inbox.store()
+            self.hopeful = True
         idle = now >= self._quiet_at and not (self._gated or self._passed or len(inbox))
         self.hopeful |= idle and self._low_may_wait
         if ours and self.hopeful and self.queues:
-            jobs = self._claim(room, -MAX_PRIORITY if idle else 0)
+            jobs, self._stored_ahead = self._claim(limit, -MAX_PRIORITY if idle else 0), 0
             self._low_may_wait = not idle
             self._credit = min(self.budget, self._credit + sum(job.priority <= 0 for job in jobs))
         elif not self.claims.open:
@@ -136,7 +152,7 @@ class _WakingInbox(Inbox):
 
     def adopt(self, message: Any, job: NewJob) -> None:
         super().adopt(message, job)
-        if len(self) == 1:
+        if len(self) == 1 or self._feed.wants_inbox:
             self._feed.pump.ring()
 
     def on_broker_end(self) -> None:

@@ -2,21 +2,59 @@
 
 import logging
 import traceback
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, cast
 
 from celery.exceptions import Ignore
 
+from celery_jobs import timing
 from celery_jobs.errors import WrongArguments
 from celery_jobs.lifecycle import history
 from celery_jobs.lifecycle.attempt import Attempt
 from celery_jobs.lifecycle.context import call_failed_hook
-from celery_jobs.lifecycle.finish import COMPLETED, DROPPED, RELEASED, Ending, after_failure
+from celery_jobs.lifecycle.finish import (
+    COMPLETED,
+    DROPPED,
+    RELEASED,
+    SKIPPED,
+    Ending,
+    after_failure,
+)
 from celery_jobs.lifecycle.outcomes import Abort, JobFailed
 from celery_jobs.runtime import Runtime
 from celery_jobs.storage import Record
+from celery_jobs.transport.claims import Claims
+from celery_jobs.transport.message import StoredMessage
+from celery_jobs.worker import intake
+from celery_jobs.worker.delivery import StoredDelivery
 from celery_jobs.worker.order import Member, Plan
 
 logger = logging.getLogger(__name__)
+
+
+def read(runtime: Runtime, members: Sequence[Member], secret: bool) -> dict[int, Ending]:
+    """Read the messages that are still unread. Return, by key, those that cannot join the call.
+
+    They go back to the queue, and are dealt with when they come on their own.
+    """
+    left_out, no_claims = {}, cast(Claims, None)
+    for member in members:
+        if member.args is None:
+            message = StoredMessage(member.job, no_claims)
+            message.accept, delivery = (
+                runtime.accept,
+                StoredDelivery(member.job, no_claims, runtime),
+            )
+            try:
+                intake.admit(message, delivery, runtime.tasks)
+                fits = delivery.secret <= secret and not timing.has_expired(message.headers)
+            except Exception:
+                fits = False
+            if fits:
+                member.take_from(delivery)
+            else:
+                left_out[member.job.key] = SKIPPED
+    return left_out
 
 
 class Call:

@@ -8,6 +8,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
+from celery.concurrency import solo
 from celery.worker import state
 from celery.worker.consumer import Consumer as CeleryConsumer
 
@@ -59,6 +60,8 @@ class Consumer(CeleryConsumer):  # type: ignore[misc]
         self.feed = self._open_feed()
         if feed := self.feed:
             feed.concurrency = self.controller.max_concurrency or self.pool.num_processes
+            # The solo pool could give nothing back while it runs a job.
+            feed.reads_ahead = not isinstance(self.pool, solo.TaskPool)
             feed.on_empty = self.runtime.audience.queue_empty
             self._presence = self._presence or Presence(
                 feed.claims.storage, self.hostname, self._describe
@@ -98,7 +101,7 @@ class Consumer(CeleryConsumer):  # type: ignore[misc]
 
     def _delivery(self, message: Any) -> Delivery:
         if isinstance(message, StoredMessage):
-            return StoredDelivery(message, self.runtime)
+            return StoredDelivery(message.job, message.claims, self.runtime)
         inbox = self.feed.inbox if isinstance(self.feed, BesideFeed) else None
         return BrokerDelivery(message, self.runtime, inbox)
 

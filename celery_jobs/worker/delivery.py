@@ -6,12 +6,13 @@ from typing import Any
 
 from celery_jobs import events
 from celery_jobs.flow.engine import Finished
+from celery_jobs.flow.rules import Rules
 from celery_jobs.job import Job
 from celery_jobs.lifecycle import history
 from celery_jobs.lifecycle.finish import DEFERRED, SKIPPED, Ending, as_failed, outcome_of
 from celery_jobs.runtime import Runtime
 from celery_jobs.storage import NewJob, Record
-from celery_jobs.transport.message import StoredMessage
+from celery_jobs.transport.claims import Claims
 from celery_jobs.transport.wire import Wire
 
 
@@ -26,6 +27,11 @@ class Delivery:
     history = ""
     eta: str | None = None
     task: Any = None
+    #: Whether that task is a Job, and its flow rules.
+    is_job = False
+    rules: Rules | None = None
+    #: Whether it may never start twice: a Job of one attempt, or a task that is acknowledged early.
+    runs_once = False
     #: Its args, kwargs and canvas, once the intake has read them.
     payload: Any = None
     #: None where the storage does not hold it.
@@ -34,6 +40,13 @@ class Delivery:
     runtime: Runtime
     id: Any
     name: Any
+
+    def assign(self, task: Any) -> None:
+        self.task, self.is_job = task, isinstance(task, Job)
+        if self.is_job:
+            self.rules, self.runs_once = task.flow_rules, task.max_attempts == 1
+        else:
+            self.runs_once = not task.acks_late
 
     def acknowledgers(self, ack: Any, reject: Any) -> tuple[Any, Any]:
         """What Celery's request is to call in place of these."""
@@ -120,10 +133,9 @@ class StoredDelivery(Delivery):
     late = False
     ignores_result: bool | None = None
 
-    def __init__(self, message: StoredMessage, runtime: Runtime) -> None:
-        self.runtime, self.claims = runtime, message.claims
-        self.job = job = message.job
-        self.id, self.name, self.history = job.id, job.name, job.errors
+    def __init__(self, job: Record, claims: Claims, runtime: Runtime) -> None:
+        self.job, self.claims, self.runtime = job, claims, runtime
+        self.id, self.name, self.history, self.claim = job.id, job.name, job.errors, job.claim
 
     def acknowledgers(self, ack: Any, reject: Any) -> tuple[Any, Any]:
         return self._ack, self._reject
@@ -136,28 +148,28 @@ class StoredDelivery(Delivery):
 
     @property
     def is_open(self) -> bool:
-        return self.job.claim in self.claims.open
+        return self.claim in self.claims.open
 
     @property
     def start_goes_on_record(self) -> bool:
         """A write before every start would halve the speed, so a worker's death spends no attempt
         the first time that it hits a job: nobody knows which of its jobs had begun. From then on
         that job's starts are on record, as are all those of a job that may start only once."""
-        if isinstance(task := self.task, Job):
-            return task.max_attempts == 1 or self.job.lost > 0
-        return self.job.lost > 0 and task is not None and not task.acks_late
+        if self.job.lost:
+            return self.is_job or self.runs_once
+        return self.is_job and self.runs_once
 
     def hand_over(self) -> None:
-        self.claims.pinned.add(self.job.claim)
+        self.claims.pinned.add(self.claim)
         for follower in self.followers:
             follower.hand_over()
 
     def note_start(self) -> None:
         if self.job.line:
-            self.claims.fronts.pop(self.job.claim, None)
+            self.claims.fronts.pop(self.claim, None)
         # A plain task that is acknowledged early is never run twice; if its worker dies, it fails.
         if not self.task.acks_late:
-            self.claims.note_start(self.job.claim)
+            self.claims.note_start(self.claim)
 
     def end(self, ending: Ending, seconds: float | None = None) -> None:
         members = ending.members or {}
@@ -177,21 +189,17 @@ class StoredDelivery(Delivery):
 
     def _settle(self, ending: Ending) -> None:
         self.ended = True
-        job, task, claims, kind = self.job, self.task, self.claims, ending.kind
+        job, claims, kind = self.job, self.claims, ending.kind
         if kind == "parked":
-            claims.forget(job.claim)
+            claims.forget(self.claim)
             return
-        is_job = isinstance(task, Job)
-        once = task is not None and (task.max_attempts == 1 if is_job else not task.acks_late)
-        if (
-            kind == "released" and not is_job
-        ):  # As a broker would, say that it has been here before.
-            ending = ending._replace(
-                replacement=NewJob(*job[1:5], Wire.unpack(job.message).redelivered().pack())
-            )
-        outcome = outcome_of(job, ending, once=once, plain=not is_job)
+        if kind == "released" and not self.is_job:
+            # As a broker would, say that it has been here before.
+            message = Wire.unpack(job.message).redelivered().pack()
+            ending = ending._replace(replacement=NewJob(*job[1:5], message))
+        outcome = outcome_of(job, ending, once=self.runs_once, plain=not self.is_job)
         tied, admitted = None, kind == "completed"
-        may_hold = is_job and task.flow_rules and (self.late or task.concurrency)
+        may_hold = self.rules and self.rules.can_tie  # Since it was claimed.
         if job.ties or may_hold or (job.line and not admitted):
             tied = Finished(job, outcome, ending.fate, admitted)
         if kind not in ("skipped", "deferred"):
@@ -213,7 +221,7 @@ class StoredDelivery(Delivery):
             }
         else:
             return
-        if (self.task is None or isinstance(self.task, Job)) and audience.wants(signal):
+        if (self.task is None or self.is_job) and audience.wants(signal):
             self.claims.try_flush()  # Whoever hears of it may look the job up at once.
             audience.send(
                 signal, self.task, lambda: {**fields, "pending": audience.pending(job.queue)}

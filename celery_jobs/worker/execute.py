@@ -51,11 +51,13 @@ def run(runtime: Runtime, plan: Plan) -> Report:
 
 def _run(runtime: Runtime, plan: Plan, attempt: Attempt) -> Report:
     app, job, request, payload = runtime.app, plan.job, plan.request, plan.payload
-    task = app.tasks[plan.name]
+    task = runtime.tasks[plan.name]
     if job and job.started:
         raise WorkerLostError("Its worker died or was stopped while running it")
     call = None
     if plan.members:
+        if unfit := bulk.read(runtime, plan.members, plan.secret):
+            plan.members = tuple(one for one in plan.members if one.job.key not in unfit)
         stopped = admission.turn_away(runtime, task, plan)
         if getattr(task, "bulk", False):
             call = bulk.Call(runtime, task, plan, stopped)

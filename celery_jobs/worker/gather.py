@@ -5,18 +5,17 @@ from typing import Any
 
 from celery.worker import state
 
+from celery_jobs import timing
 from celery_jobs.errors import QueueUnavailable
 from celery_jobs.flow import engine
 from celery_jobs.flow.ledger import Ledger, coordinator, transact
 from celery_jobs.flow.names import cell_name
 from celery_jobs.flow.rule import Entrant, Refusal
 from celery_jobs.lifecycle.finish import SKIPPED
-from celery_jobs.publish import timing
 from celery_jobs.runtime import Runtime
 from celery_jobs.storage import Change, Outcome, Record, Wake
 from celery_jobs.storage.records import MAX_PRIORITY
 from celery_jobs.transport.message import StoredMessage
-from celery_jobs.worker import intake
 from celery_jobs.worker.delivery import StoredDelivery
 
 
@@ -32,7 +31,7 @@ def gather(
     `nearby` holds jobs that are claimed and not yet delivered. The call takes its own kind from
     there, and leaves there any that need a delivery of their own.
     """
-    if _goes_alone(leader.job, message):
+    if is_stopped(leader.job) or may_be_stopped(message.headers):
         return True
     job, claims, rules = leader.job, leader.claims, leader.task.flow_rules
     coordinator(claims.storage, f"{job.name}'s bulk option")
@@ -48,7 +47,9 @@ def gather(
     for one in leaving:
         claims.forget(one.claim)
     claims.fronts.pop(job.claim, None)
-    leader.followers = _read(leader, [one for one in hand[1:] if one.claim in claims.open], nearby)
+    leader.followers = _followers(
+        leader, [one for one in hand[1:] if one.claim in claims.open], nearby
+    )
     return leader.is_open
 
 
@@ -65,21 +66,21 @@ def _fill(leader: StoredDelivery, hand: list[Record], size: int) -> list[Record]
     claims.hold(taken)
     hand += taken
     late = [one for one in taken if one.available_at > opened]
-    if late or len(hand) == size:
+    if late:
         outcomes = [Outcome(one.claim, "block", line=line) for one in late]
         storage.commit(Change(outcomes=outcomes, wakes=[Wake(line, job.queue)]))
     return late
 
 
-def _goes_alone(job: Record, message: Any) -> bool:
-    """Celery's request drops or fails these, and should not take others down with them."""
-    return bool(
-        job.started
-        or job.cancelled
-        or job.id in state.revoked
-        or timing.has_expired(message.headers)
-        or (state.revoked_stamps and message.headers.get("stamps"))
-    )
+# Celery's request drops or fails these, and should not take others down with them.
+
+
+def is_stopped(job: Record) -> bool:
+    return job.started or job.cancelled or job.id in state.revoked
+
+
+def may_be_stopped(headers: dict[str, Any]) -> bool:
+    return bool(timing.has_expired(headers) or (state.revoked_stamps and headers.get("stamps")))
 
 
 def _same_kind(job: Record, nearby: deque[Record], most: int) -> list[Record]:
@@ -116,30 +117,24 @@ def _pass_gate(leader: StoredDelivery, line: str, hand: list[Record]) -> float |
     return transact(storage, decide, [f"{line}:{leader.job.queue}"], [job.claim for job in hand])
 
 
-def _read(
+def _followers(
     leader: StoredDelivery, jobs: list[Record], nearby: deque[Record]
 ) -> list[StoredDelivery]:
-    runtime, claims, ids, followers = leader.runtime, leader.claims, {leader.id}, []
-    known = runtime.app.tasks
+    """Their messages are left for the pool to read, as this process may feed many children."""
+    claims, ids, followers = leader.claims, {leader.id}, []
     for job in jobs:
-        message = StoredMessage(job, claims)
-        message.accept = runtime.accept
-        follower = StoredDelivery(message, runtime)
-        try:
-            intake.admit(message, follower, known)
-            alone = _goes_alone(job, message)
-        except Exception as error:
-            intake.refuse(message, follower, error)
-            continue
-        finally:
-            message.__dict__.pop("delivery", None)
-        if alone:
+        stamped = state.revoked_stamps and may_be_stopped(StoredMessage(job, claims).headers)
+        if stamped or is_stopped(job):
             nearby.append(job)
-        elif job.id in ids or follower.secret > leader.secret:
+            continue
+        follower = StoredDelivery(job, claims, leader.runtime)
+        follower.assign(leader.task)
+        if job.id in ids:
             follower.end(SKIPPED)
-        else:
-            ids.add(job.id)
-            claims.riding.add(job.claim)
-            claims.fronts.pop(job.claim, None)
-            followers.append(follower)
+            continue
+        follower.secret = leader.secret
+        ids.add(job.id)
+        claims.riding.add(follower.claim)
+        claims.fronts.pop(follower.claim, None)
+        followers.append(follower)
     return followers

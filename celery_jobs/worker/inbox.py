@@ -7,15 +7,15 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
-from celery_jobs import parsing
+from celery_jobs import parsing, timing
 from celery_jobs.control import cancel_note
 from celery_jobs.job import Job
-from celery_jobs.publish import timing
 from celery_jobs.runtime import Runtime
 from celery_jobs.storage import Listable, NewJob, ValueStore
 from celery_jobs.transport import routing
 from celery_jobs.transport.claims import Claims
 from celery_jobs.transport.wire import PRIORITY_PROPERTY, Wire
+from celery_jobs.worker.acks import Acks
 
 logger = logging.getLogger(__name__)
 
@@ -27,6 +27,7 @@ class Inbox:
     def __init__(self, runtime: Runtime, claims: Claims) -> None:
         self._runtime, self.claims = runtime, claims
         self._waiting: deque[tuple[float, Any, NewJob]] = deque()
+        self.acks = Acks()
         #: The kombu queues that the messages come from.
         self.queues: Iterable[Any] = ()
 
@@ -45,7 +46,7 @@ class Inbox:
         consumed = [queue.name for queue in self.queues] or [app.conf.task_default_queue]
         found = routing.destinations(route["exchange"], route["routing_key"] or "", self.queues)
         queue = next((one for one in found if one in consumed), consumed[0])
-        task, priority = app.tasks.get(name) if isinstance(name, str) else None, 0
+        task, priority = self._runtime.tasks.get(name) if isinstance(name, str) else None, 0
         if isinstance(task, Job):  # The message's own priority is on the broker's scale.
             with suppress(ValueError):
                 priority = timing.job_priority(
@@ -77,9 +78,7 @@ class Inbox:
                 for job in fresh:
                     self._remember(job)
                 self._apply_cancels(fresh)
-        for _, message, _ in batch:
-            self._waiting.popleft()
-            message.ack()
+        self.acks.send([self._waiting.popleft()[1] for _ in batch])
         return len(batch)
 
     def _apply_cancels(self, jobs: list[NewJob]) -> None:
@@ -91,7 +90,7 @@ class Inbox:
 
     def _memo(self, job: NewJob) -> str | None:
         """Set only for a Job that must never start twice."""
-        once = getattr(self._runtime.app.tasks.get(job.name), "max_attempts", None) == 1
+        once = getattr(self._runtime.tasks.get(job.name), "max_attempts", None) == 1
         return f"adopted:{job.name}:{job.id}" if once and job.state != "failed" else None
 
     def _remember(self, job: NewJob) -> None:

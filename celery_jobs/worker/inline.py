@@ -13,7 +13,9 @@ from celery.exceptions import TaskRevokedError
 from celery.utils.nodenames import anon_nodename
 from celery.worker.strategy import hybrid_to_proto2
 
+from celery_jobs import events
 from celery_jobs.flow.ledger import coordinator
+from celery_jobs.lifecycle.finish import COMPLETED
 from celery_jobs.runtime import Broker, Runtime
 from celery_jobs.storage import Listable, Record
 from celery_jobs.storage.records import MAX_PRIORITY
@@ -50,12 +52,12 @@ class Inline:
         settings = runtime.settings
         self.claims = Claims(runtime.storage, settings.lease, settings.task_failures)
         self.queues: deque[str] = deque()
-        self._reception = Reception(runtime.app.tasks)
+        self._reception = Reception(runtime.tasks)
         self._nearby: deque[Record] = deque()
         self._forced = self._force_gates() if force else iter(())
         self._fresh = True
         self._brokers_turn = False
-        beside = runtime.broker is not Broker.STORAGE and not runtime.app.conf.task_always_eager
+        beside = runtime.broker is not Broker.STORAGE and not runtime.is_eager
         self._pull = Pull(runtime, self.claims) if beside else None
 
     def __enter__(self) -> "Inline":
@@ -115,7 +117,7 @@ class Inline:
 
     def _stored(self, job: Record) -> tuple[Any, Delivery]:
         message = StoredMessage(job, self.claims)
-        delivery = StoredDelivery(message, self._runtime)
+        delivery = StoredDelivery(message.job, message.claims, self._runtime)
         delivery.forced = self._force
         return message, delivery
 
@@ -137,11 +139,12 @@ class Inline:
                         yield jobs[0]
 
     def _report_empty(self, drained: bool = False) -> None:
-        claims = self.claims
+        claims, audience = self.claims, self._runtime.audience
         claims.flush()
         for queue in list(claims.processed):
-            if drained or not claims.storage.count(queue):
-                self._runtime.audience.queue_empty(queue, claims.processed.pop(queue))
+            # Counting a long queue is slow, and of no use if nobody would hear.
+            if drained or (audience.wants(events.queue_empty) and not claims.storage.count(queue)):
+                audience.queue_empty(queue, claims.processed.pop(queue))
 
 
 def run_inline(
@@ -161,7 +164,7 @@ def run_inline(
         job.execute_using_pool(pool)
     except TaskRevokedError:
         return 0
-    return pool.ran * (1 + len(getattr(delivery, "followers", ())))
+    return pool.ran
 
 
 def make_request(message: Any, delivery: Delivery, hostname: str, **options: Any) -> Any:
@@ -178,7 +181,8 @@ def make_request(message: Any, delivery: Delivery, hostname: str, **options: Any
 class ThisThread:
     """A pool that is no pool."""
 
-    ran = False
+    #: How many jobs it has run.
+    ran = 0
 
     def apply_async(
         self,
@@ -193,10 +197,13 @@ class ThisThread:
         try:
             report = target(*args)
         except BaseException as error:
-            self.ran = True
+            self.ran = 1
             error_callback(ExceptionInfo())
             if isinstance(error, KeyboardInterrupt | SystemExit):
                 raise
         else:
-            self.ran = isinstance(report[0], tuple)
+            traced, ending = report
+            members = ending.members.values() if ending and ending.members else [COMPLETED]
+            if isinstance(traced, tuple):
+                self.ran = sum(one.kind not in ("skipped", "parked") for one in members)
             callback(report)

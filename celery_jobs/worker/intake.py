@@ -51,9 +51,9 @@ def admit(message: Any, delivery: Delivery, known: Container[str]) -> None:
         _decrypt(message, delivery, (serializer.task_owner(name), str(id)))
     if name not in known:
         raise NotRegistered(name)
-    delivery.task = runtime.app.tasks[name]
+    delivery.assign(runtime.tasks[name])
     if not encrypted and policy.writes and policy.covers(name):
-        if policy.requires and not runtime.app.conf.task_always_eager:
+        if policy.requires and not runtime.is_eager:
             raise UnreadableMessage(
                 'The message is not encrypted, and jobs_encryption is "require"; give its sender '
                 'the key, and run it under jobs_encryption = "write"'
@@ -61,21 +61,15 @@ def admit(message: Any, delivery: Delivery, known: Container[str]) -> None:
         delivery.secret = True
     _check_headers(headers)
     delivery.secret |= encrypted
-    args, kwargs, canvas = split_payload(message.payload)
-    delivery.payload = (
-        args,
-        kwargs,
-        _canvas_only(canvas)
-        if fields is not headers or isinstance(message.payload, dict)
-        else canvas,
-    )
+    args, kwargs, canvas = split_payload(payload := message.decode())
+    delivery.payload = args, kwargs, _canvas_only(canvas) if canvas is payload else canvas
     if delivery.secret:
         headers["argsrepr"] = headers["kwargsrepr"] = HIDDEN
     if message.properties.get(ALONE_PROPERTY):
         _leave_chord(delivery.payload[2])
     if isinstance(delivery, StoredDelivery):
         _apply_stored_state(headers, delivery)
-        if getattr(delivery.task, "flow_rules", None):
+        if delivery.rules:
             first_time = not (delivery.job.attempts or delivery.job.errors)
             alone = not (headers.get("group") or any(canvas.get(part) for part in _CANVAS))
             delivery.late = first_time and alone and not message.properties.get(RULES_PROPERTY)
@@ -155,7 +149,7 @@ def refuse(message: Any, delivery: Delivery, error: Exception) -> None:
     if delivery.id and isinstance(delivery.id, str):
         _mark_failed(message, delivery, error)
     line = delivery.error(reason, trace="")
-    task = runtime.app.tasks.get(delivery.name) if isinstance(delivery.name, str) else None
+    task = runtime.tasks.get(delivery.name) if isinstance(delivery.name, str) else None
     if delivery.job and isinstance(task, Job):
         call_failed_hook(task, delivery.job, line, reason, None, None)
     delivery.end(Ending("refused", line))

@@ -1,30 +1,41 @@
 """What a pool is given to run."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 from celery.worker import state
+from msgspec import Struct, structs
 
 from celery_jobs.lifecycle.finish import DROPPED, SKIPPED, Ending
 from celery_jobs.storage import Record
 from celery_jobs.worker.delivery import Delivery, StoredDelivery
 
 
-class Member(NamedTuple):
+class Member(Struct):
     """A job that the storage has to hear of before it starts."""
 
     job: Record
-    args: Any
-    kwargs: Any
     #: Whether its start is to go on record.
     mark: bool
+    #: None until its message has been read.
+    args: Any = None
+    kwargs: Any = None
     #: Whether its sender did not know its flow rules.
-    late: bool
-    ignores_result: bool
+    late: bool = False
+    ignores_result: bool = False
+
+    def take_from(self, one: StoredDelivery) -> None:
+        self.args, self.kwargs, _ = one.payload
+        ignores = one.task.ignore_result if one.ignores_result is None else one.ignores_result
+        self.late, self.ignores_result = one.late, bool(ignores)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self.args is None:
+            return _from_the_pipe, (Member, tuple(self.job), self.mark)
+        return _for_the_pipe(self)
 
 
-class Plan(NamedTuple):
-    """Crosses the pipe to a pool's child, so it holds no message a second time."""
-
+class Plan(Struct):
+    job: Record | None
     trace: Any
     name: str
     id: str
@@ -32,7 +43,6 @@ class Plan(NamedTuple):
     payload: Any
     secret: bool
     history: str
-    job: Record | None
     #: Empty for most jobs, which simply start. Several for one call of a bulk Job's handler.
     members: tuple[Member, ...] = ()
     forced: bool = False
@@ -43,6 +53,16 @@ class Plan(NamedTuple):
         return f"<{self.name}[{self.id}]>"
 
 
+def _for_the_pipe(value: Member | Plan) -> tuple[Any, ...]:
+    """To a pool's child. It has the arguments, and need not get the message as well."""
+    job, fields = value.job, structs.astuple(value)
+    return _from_the_pipe, (type(value), job and (*job[:15], b"", *job[16:]), *fields[1:])
+
+
+def _from_the_pipe(kind: Any, job: Any, *fields: Any) -> Any:
+    return kind(job and Record._make(job), *fields)
+
+
 class Order:
     """Becomes a plan as late as possible: the threads pool queues it until a thread is free."""
 
@@ -50,7 +70,7 @@ class Order:
         self.delivery, self._trace, self._request = delivery, trace, request
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Plan, tuple(self.plan())
+        return _for_the_pipe(self.plan())
 
     def __repr__(self) -> str:  # The pool logs it.
         return f"<{self.delivery.name}[{self.delivery.id}]>"
@@ -60,35 +80,30 @@ class Order:
 
 
 def plan_for(one: Delivery, trace: Any, request: dict[str, Any]) -> Plan:
-    head = trace, one.name, request["id"], request, one.payload, one.secret, one.history
+    plan = Plan(
+        one.job, trace, one.name, request["id"], request, one.payload, one.secret, one.history
+    )
     if not isinstance(one, StoredDelivery):
-        return Plan(*head, None)
+        return plan
     job, claims = one.job, one.claims
-    light = Record(*job[:15], b"", job.line, job.ties)
     if job.queue in claims.paused and not job.started:
-        return Plan(*head, light, stop=SKIPPED)
-    if job.id in state.revoked:
-        return Plan(*head, light, stop=DROPPED)
-    doubtful = claims.is_doubtful(job.claim)
-    if not (
-        doubtful
+        plan.stop = SKIPPED
+    elif job.id in state.revoked:
+        plan.stop = DROPPED
+    elif (
+        (doubtful := claims.is_doubtful(one.claim))
         or job.ties
         or job.line
+        or one.rules
         or one.start_goes_on_record
-        or getattr(one.task, "flow_rules", None)
     ):
-        return Plan(*head, light)
-    members = tuple([member_of(each, doubtful) for each in (one, *one.followers)])
-    return Plan(*head, light, members, one.forced)
+        plan.members = tuple([member_of(each, doubtful) for each in (one, *one.followers)])
+        plan.forced = one.forced
+    return plan
 
 
 def member_of(one: StoredDelivery, doubtful: bool = False) -> Member:
-    job, ignores = (
-        one.job,
-        one.task.ignore_result if one.ignores_result is None else one.ignores_result,
-    )
-    light = Record(*job[:15], b"", job.line, job.ties)
-    args, kwargs, _ = one.payload
-    return Member(
-        light, args, kwargs, doubtful or one.start_goes_on_record, one.late, bool(ignores)
-    )
+    member = Member(one.job, doubtful or one.start_goes_on_record)
+    if one.payload:
+        member.take_from(one)
+    return member

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from typing import Any
 
+from celery_jobs import timing
 from celery_jobs.job import Job
-from celery_jobs.publish import timing
 from celery_jobs.publish.outlet import as_unavailable, timed_connection
 from celery_jobs.runtime import Runtime
 from celery_jobs.transport.claims import Claims

@@ -24,6 +24,6 @@ class Reception:
             return True
         if delivery.job.lost > 1 and not self._suspects.admit(delivery):
             return False
-        if not getattr(delivery.task, "flow_rules", None) or not delivery.task.bulk:
+        if not (delivery.rules and delivery.rules.bulk_size):
             return True
         return gather(delivery, message, nearby, limit)

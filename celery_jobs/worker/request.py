@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable
 from functools import cache
+from select import PIPE_BUF
 from typing import Any
 
 from billiard.einfo import ExceptionInfo
@@ -25,7 +26,7 @@ from celery_jobs.lifecycle.finish import (
     after_failure,
 )
 from celery_jobs.runtime import Runtime
-from celery_jobs.worker.bulk import fail_member
+from celery_jobs.worker import bulk
 from celery_jobs.worker.delivery import Delivery, StoredDelivery
 from celery_jobs.worker.execute import exception_of, execute
 from celery_jobs.worker.order import Order, member_of
@@ -118,10 +119,12 @@ class Request(CeleryRequest):  # type: ignore[misc]
             spent = job._replace(attempts=job.attempts + 1)
             call_failed_hook(task, spent, ending.error, exc, self.args, self.kwargs)
         if job and ending.kind in ("retry", "failed") and isinstance(delivery, StoredDelivery):
-            members = {
-                one.job.key: fail_member(task, member_of(one), exc, one.error(exc, ""), False)
-                for one in delivery.followers
-            }
+            followers = list(map(member_of, delivery.followers))
+            members = bulk.read(delivery.runtime, followers, delivery.secret)
+            for one, member in zip(delivery.followers, followers, strict=True):
+                if one.job.key not in members:
+                    line = one.error(exc, "")
+                    members[one.job.key] = bulk.fail_member(task, member, exc, line, False)
             ending = ending._replace(members=members)
         self._end(ending)
 
@@ -231,4 +234,14 @@ class _Handover:
         options["timeout_callback"] = request._timed_out
         request.delivery.hand_over()
         order = Order(request.delivery, trace, request.request_dict)
-        return self._pool.apply_async(execute, args=(order,), **options)
+        result = self._pool.apply_async(execute, args=(order,), **options)
+        _send_in_one_write(result)
+        return result
+
+
+def _send_in_one_write(result: Any) -> None:
+    """Prefork writes a job's length and then the job, which wakes the child twice. A pipe takes a
+    short write whole or not at all, so then the first can carry both."""
+    match getattr(result, "_payload", None):
+        case (memoryview() as length, memoryview() as body, int() as size) if size + 4 <= PIPE_BUF:
+            result._payload = b"".join((length, body)), b"", 0

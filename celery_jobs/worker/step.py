@@ -16,7 +16,7 @@ from celery_jobs.worker.consumer import Consumer
 def _prepare_child(**_: Any) -> None:
     """A pool's children start before the consumer does, and may share no memory with it."""
     if runtime := find_runtime(current_app()):
-        for task in runtime.app.tasks.values():
+        for task in runtime.tasks.values():
             request.prepare(task, runtime)
 
 

@@ -46,31 +46,41 @@ def settle(site, patience):
     return left
 
 
+def harass(fleet, options, rng):
+    if not fleet.disk.can_fill:
+        print("  The disk will not be filled: a tmpfs cannot be mounted, which takes root")
+    kinds = []
+    while len(fleet.faults) < options.faults and not fleet.dead_processes():
+        time.sleep(rng.uniform(0.2, 1))
+        kinds = kinds or rng.sample(fleet.kinds(), len(fleet.kinds()))
+        fleet.inject(kinds.pop())
+    while fleet.site.ledger.read_bytes().count(b"sent ") < options.jobs:
+        if fleet.dead_processes():
+            break
+        time.sleep(1)
+
+
+def soak(fleet, minutes, count=60):
+    samples = []
+    while len(samples) < count and not fleet.dead_processes():
+        time.sleep(minutes * 60 / count)
+        samples.append(fleet.footprint())
+    return samples
+
+
 def run(deployment, options, folder):
     rng, began = random.Random(f"{options.seed}{deployment}"), time.monotonic()
     with ExitStack() as stack:
         fleet = Fleet(deployment, folder, stack, rng, options.rate)
-        site, kinds, sampled = fleet.site, [], time.monotonic()
-        while not fleet.dead_processes() and (
-            len(fleet.faults) < options.faults
-            or site.ledger.read_bytes().count(b"sent ") < options.jobs
-        ):
-            time.sleep(rng.uniform(0.2, 1))
-            if len(fleet.faults) < options.faults:
-                kinds = kinds or rng.sample(fleet.kinds(), len(fleet.kinds()))
-                fleet.inject(kinds.pop())
-            elif time.monotonic() - sampled > 120:
-                sampled = time.monotonic()
-                print(
-                    "  workers {} MiB and {} open files, storage {} MiB".format(*fleet.footprint()),
-                    flush=True,
-                )
+        site = fleet.site
+        samples = soak(fleet, options.soak) if options.soak else harass(fleet, options, rng)
         found = [("died", one.logs()[-3000:]) for one in fleet.dead_processes()]
         fleet.sender.kill()
         left = settle(site, 5 if options.sabotage else SETTLE_SECONDS)
         failed = {job.args[0] if job.args else job.fail_reason for job in site.jobs.failed()}
     ledger = checker.Ledger(site.ledger)
     found += checker.violations(ledger, fleet.faults, failed, left)
+    found += checker.growth(samples) if samples else ()
     recoveries = [seconds for _, seconds in ledger.recoveries(fleet.faults)]
     recovery = f"{max(recoveries):.1f} s" if recoveries else "not seen"
     print(
@@ -79,6 +89,8 @@ def run(deployment, options, folder):
         f"{time.monotonic() - began:.0f} s: {dict(Counter(kind for kind, _ in found)) or 'ok'}",
         flush=True,
     )
+    for what in samples[0] if samples else ():
+        print(f"  {what}, by thirds:", *(f"{n:.1f}" for n in checker.thirds(samples, what)))
     for line in [*found[:10], *(fleet.faults if found else ())]:
         print(" ", *line)
     return not found
@@ -91,6 +103,7 @@ def main():
     parser.add_argument("--jobs", type=int, default=100_000, help="at least this many")
     parser.add_argument("--faults", type=int, default=100)
     parser.add_argument("--rate", type=int, default=400, help="jobs a second")
+    parser.add_argument("--soak", type=float, metavar="MINUTES", help="run this long, unharmed")
     parser.add_argument("--seed", default="1")
     parser.add_argument("--sabotage", choices=SABOTAGES, help="break the library on purpose")
     options, passed = parser.parse_args(), True

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from itertools import pairwise
+from statistics import median
 from typing import NamedTuple
 
 from tests.faults.fleet import LEASE
@@ -9,6 +10,10 @@ from tests.faults.fleet import LEASE
 #: An outcome waits briefly to share a write, so a fault can undo a job that had already ended.
 UNSTORED_SECONDS = 2
 RECOVERY_SECONDS = LEASE + 5
+DISABLING = ("kill_worker", "freeze_worker", "jump_clock")
+#: What may be added between the middle third of a soak and the last. The storage rightly keeps
+#: failed jobs, finished batches and statistics.
+GROWTH = {"worker MiB": 4, "open files and connections": 4, "storage MiB": 4}
 
 
 class Run(NamedTuple):
@@ -39,21 +44,15 @@ class Ledger:
                     yield label, first, second
 
     def recoveries(self, faults):
-        """Seconds from a worker's death to the next start of each job that it had begun."""
+        """Seconds from a worker's death to the next start of each job that it had begun.
+
+        After an outage nobody takes a job over for a further lease, so then they count from there.
+        """
         deaths = {fault.worker: fault.ended for fault in faults if fault.kind == "kill_worker"}
+        setbacks = [f for f in faults if f.worker is None or f.kind in DISABLING]
         for label, first, second in self.repeats():
             if (death := deaths.get(first.worker)) and first.time < death < second.time:
-                # After another fault, nobody takes a job over for a further lease.
-                others = [
-                    f
-                    for f in faults
-                    if f.worker != 0 and f.ended != death and f.kind != "kill_child"
-                ]
-                if not any(
-                    f.began < second.time and f.ended > death - LEASE * (not f.worker)
-                    for f in others
-                ):
-                    yield label, second.time - death
+                yield label, second.time - max(f.ended for f in setbacks if f.began < second.time)
 
 
 def violations(ledger, faults, failed, leftovers):
@@ -70,9 +69,24 @@ def violations(ledger, faults, failed, leftovers):
             yield "started twice", label
         elif not _is_explained(ledger, label, first, second, faults):
             yield "repeated", f"{label} {first} {second}"
-    for label, seconds in ledger.recoveries(faults):
+    recoveries = list(ledger.recoveries(faults))
+    if not recoveries and sum(fault.kind == "kill_worker" for fault in faults) >= 5:
+        yield "no recovery", "No killed worker was running a job, so nothing was shown"
+    for label, seconds in recoveries:
         if seconds > RECOVERY_SECONDS:
             yield "slow recovery", f"{label} after {seconds:.1f} s"
+
+
+def thirds(samples, what):
+    size = len(samples) // 3
+    return [median(one[what] for one in samples[n * size :][:size]) for n in range(3)]
+
+
+def growth(samples):
+    for what, allowed in GROWTH.items():
+        _, middle, last = thirds(samples, what)
+        if last - middle > allowed:
+            yield "growing", f"{what}: from {middle:.1f} to {last:.1f}"
 
 
 def _is_explained(ledger, label, first, second, faults):

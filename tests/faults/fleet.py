@@ -1,5 +1,6 @@
 """A deployment of its own, with two workers and a sender, and the faults that can hit it."""
 
+import re
 import signal
 import sqlite3
 import time
@@ -9,12 +10,20 @@ from typing import NamedTuple
 
 import psutil
 
-from celery_jobs import QueueUnavailable
+from celery_jobs import QueueUnavailable, dispatch
 from tests.faults import load
+from tests.faults.disk import Disk
 from tests.support import servers
+from tests.support.proxy import Proxy
 from tests.support.site import KEY_A, KEY_B, Site
 
 LEASE = 3
+ON_SQLITE = ("sqlite", "rabbitmq-broker")
+SERVERS = {
+    "redis": servers.ReplicatedRedis,
+    "postgres": servers.Postgres,
+    "rabbit": servers.RabbitMQ,
+}
 SEND = (
     "import tests.support.shop, tests.faults.meddling, tests.faults.load as m; m.produce({!r}, {})"
 )
@@ -32,13 +41,19 @@ class Fleet:
     def __init__(self, deployment, folder, stack, rng, rate):
         self.name, _, pool = deployment.partition("/")
         self._rng, self._rate, self.faults, self._senders = rng, rate, [], 0
-        kinds = {"redis": servers.Redis, "postgres": servers.Postgres, "rabbit": servers.RabbitMQ}
-        kind = next((kinds[word] for word in kinds if word in self.name), None)
-        self.server = kind and stack.enter_context(closing(kind()))
-        sqlite = f"sqlite:///{folder}/jobs.db"
+        self.disk = stack.enter_context(closing(Disk()))
+        self.sqlite = self.disk.path / "jobs.db" if self.name in ON_SQLITE else None
+        kind = next((SERVERS[word] for word in SERVERS if word in self.name), None)
+        where = {} if self.sqlite else {"parent": self.disk.path}
+        self.server = kind and stack.enter_context(closing(kind(**where)))
+        sqlite, self._clock_error = f"sqlite:///{self.sqlite}", 0
         url = self.server.url if kind else sqlite
+        if kind is servers.RabbitMQ:
+            self.proxy = stack.enter_context(closing(Proxy(url)))
+            url = self.proxy.url
         settings = {
             "broker_url": url if self.name.endswith("broker") else f"jobs+{url}",
+            "broker_transport_options": {"master_name": "main"} if "redis" in self.name else {},
             "jobs_database_url": sqlite if kind is servers.RabbitMQ else None,
             "include": ["tests.support.site", "tests.faults.load", "tests.faults.meddling"],
             "jobs_lease": LEASE,
@@ -79,7 +94,7 @@ class Fleet:
             for n in range(4):
                 [label] = load.send_one("slow", f"{len(self.faults)}.{n}", self._rng)
                 load.write("sent", label)
-        time.sleep(0.1)
+        time.sleep(0.2)
         worker.kill()
         return worker
 
@@ -88,7 +103,7 @@ class Fleet:
         time.sleep(LEASE + 1)
         worker.send(signal.SIGCONT)
         # It may have held SQLite's write lock meanwhile.
-        return None if self.name in ("sqlite", "rabbitmq-broker") else worker
+        return None if self.sqlite else worker
 
     def deploy(self, worker):
         worker.stop()
@@ -105,11 +120,33 @@ class Fleet:
         return 0
 
     def jump_clock(self, worker):
-        if self.name not in ("sqlite", "rabbitmq-broker"):  # SQLite's clock is the machine's own.
-            draft = Path(f"{self.site.ledger}.draft")
-            draft.write_text(str(self._rng.choice([-3600, 3600])))
-            draft.rename(f"{self.site.ledger}.clock.{worker.pid}")
+        """SQLite's clock is the machine's own, so there it jumps for every process."""
+        self._clock_error += 3600
+        error = self._clock_error if self.sqlite else self._rng.choice([-3600, 3600])
+        draft = Path(f"{self.site.ledger}.draft")
+        draft.write_text(str(error))
+        draft.rename(f"{self.site.ledger}.clock.{'all' if self.sqlite else worker.pid}")
+        time.sleep(LEASE / 2)
         return 0
+
+    def fill_disk(self, worker):
+        with self.disk.full():
+            try:
+                for n in range(100):  # The storage may have room to spare in its files.
+                    label = f"large-{len(self.faults)}.{n}"
+                    dispatch(load.Simple.s(label, "x" * 4_000_000), priority=1, delay=LEASE)
+                    load.write("sent", label)
+                raise AssertionError("The full disk took 400 MB")
+            except QueueUnavailable:
+                time.sleep(LEASE + 1)
+        if self.server:
+            self.server.start()  # It may have given up.
+
+    def fail_over(self, worker):
+        self.server.fail_over()
+
+    def crash_master(self, worker):
+        self.server.fail_over(crash=True)
 
     def freeze_server(self, worker):
         if self.server:
@@ -117,7 +154,7 @@ class Fleet:
             time.sleep(LEASE + 1)
             self.server.send(signal.SIGCONT)
             return
-        with closing(sqlite3.connect(self.site.folder / "jobs.db", timeout=30)) as holder:
+        with closing(sqlite3.connect(self.sqlite, timeout=30)) as holder:
             holder.execute("BEGIN IMMEDIATE")
             time.sleep(LEASE + 1)
 
@@ -126,12 +163,12 @@ class Fleet:
         self.server.start()
 
     def cut_connections(self, worker):
-        if isinstance(self.server, servers.Redis):
-            import redis
-
-            with redis.Redis.from_url(self.server.url) as client:
-                for kind in ("normal", "pubsub"):
-                    client.client_kill_filter(_type=kind, skipme=True)
+        if "redis" in self.name:
+            for kind in ("normal", "pubsub"):
+                self.server.master.command("CLIENT", "KILL", "TYPE", kind)
+            return
+        if "rabbit" in self.name:
+            self.proxy.cut()
             return
         import psycopg
 
@@ -144,23 +181,26 @@ class Fleet:
     def kinds(self):
         """As often as each should happen."""
         kinds = ["kill_child"] * 4 + ["kill_worker"] * 3 + ["kill_sender", "deploy", "rotate_key"]
-        kinds += ["freeze_worker", "freeze_server"]
-        if self.server:
-            kinds += ["restart_server"]
-        if self.name not in ("sqlite", "rabbitmq-broker"):
-            kinds += ["cut_connections"] * 2 + ["jump_clock"]
-        return kinds
+        kinds += ["freeze_worker", "freeze_server", "jump_clock"]
+        kinds += ["fill_disk"] * self.disk.can_fill
+        kinds += ["restart_server", "cut_connections", "cut_connections"] * bool(self.server)
+        return kinds + ["fail_over", "crash_master"] * ("redis" in self.name)
 
     def footprint(self):
-        """The workers' MiB and open files, and the storage's MiB."""
         mains = [psutil.Process(worker.pid) for worker in self.workers]
         everyone = [one for main in mains for one in (main, *main.children())]
-        folder = self.server.folder if self.name.startswith("jobs+") else self.site.folder
-        files = [f for f in folder.rglob("*") if f.is_file() and not f.match("*.log")]
-        stored = sum(file.stat().st_size for file in files if "ledger" not in file.name)
-        memory = sum(one.memory_info().rss for one in everyone)
-        return (
-            round(memory / 2**20),
-            sum(one.num_fds() for one in everyone),
-            round(stored / 2**20, 1),
-        )
+        return {
+            "worker MiB": sum(one.memory_info().rss for one in everyone) / 2**20,
+            "open files and connections": sum(one.num_fds() for one in everyone),
+            "storage MiB": self._stored_bytes() / 2**20,
+        }
+
+    def _stored_bytes(self):
+        if self.sqlite:
+            return sum(file.stat().st_size for file in self.disk.path.glob("jobs.db*"))
+        if "redis" in self.name:
+            return int(re.search(rb"used_memory:(\d+)", self.server.master.command("INFO"))[1])
+        import psycopg
+
+        with psycopg.connect(self.server.url) as connection:
+            return connection.execute("SELECT pg_database_size('postgres')").fetchone()[0]

@@ -32,7 +32,7 @@ class Simple(Job):
         if kind == "doomed" or (kind == "retried" and not attempt):
             raise ValueError(label)
         if kind == "slow":
-            time.sleep(0.2)
+            time.sleep(0.5)
         write("end", label, attempt)
 
 
@@ -85,7 +85,8 @@ def send_one(kind, stem, rng):
         return [*labels, f"{label}.then"]
     job = {"doomed": Doomed, "once": Single, "unique": Sole, "limited": Capped}.get(kind, Simple)
     delay = rng.uniform(0.1, 2) if kind == "delayed" else None
-    result = dispatch(job.s(label, key), delay=delay, priority=rng.choice([0, 0, 0, 5]))
+    priority = 9 if kind == "slow" else rng.choice([0, 0, 0, 5])
+    result = dispatch(job.s(label, key), delay=delay, priority=priority)
     return [] if result.duplicate else [label]
 
 

@@ -1,11 +1,15 @@
 """Loaded into senders and workers: clock jumps, and the sabotage that the checker must notice."""
 
+import json
 import os
 import random
+import threading
 import time
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
 
 import time_machine
-from celery import signals
 
 from celery_jobs.flow.unique import Unique
 from celery_jobs.publish import outbox
@@ -14,14 +18,32 @@ from celery_jobs.transport.claims import Claims
 SABOTAGES = ("lose", "repeat", "leak")
 
 
-@signals.task_prerun.connect
-def follow_the_clock(task, state={}, **_):  # noqa: B006
-    """A file named after the worker holds its clock's error."""
-    path = f"{task.app.conf.shop_ledger}.clock.{os.getpgid(0)}"
-    if os.path.exists(path) and not state:
-        with open(path) as file:
-            state["travel"] = time_machine.travel(time.time() + float(file.read())).start()
+def follow_the_clock(ledger, state={"error": 0.0}):  # noqa: B006
+    """A file that is named after the worker, or for all, holds the clock's error."""
+    for who in (os.getpgid(0), "all"):
+        with suppress(FileNotFoundError):
+            error = float(Path(f"{ledger}.clock.{who}").read_text())
+            if "clock" not in state:
+                state["clock"] = time_machine.travel(time.time()).start()
+            if error != state["error"]:
+                state["clock"].shift(error - state["error"])
+                state["error"] = error
 
+
+def keep_following(ledger):
+    def follow():
+        while True:
+            time.sleep(0.1)
+            follow_the_clock(ledger)
+
+    follow_the_clock(ledger)
+    threading.Thread(target=follow, daemon=True).start()
+
+
+if "SHOP_SETTINGS" in os.environ:
+    begin = partial(keep_following, json.loads(os.environ["SHOP_SETTINGS"])["shop_ledger"])
+    begin()
+    os.register_at_fork(after_in_child=begin)
 
 sabotage, push, settle = os.environ.get("SABOTAGE"), outbox.push, Claims.settle
 if sabotage == "lose":

@@ -60,7 +60,7 @@ def test_counts_are_exact_under_racing_workers_and_a_kill(anywhere):
 
 
 def test_an_empty_batch_finishes_and_duplicates_count_once(site):
-    dispatch(Distinct.s("taken"), delay=600)
+    dispatch(Distinct.s("taken"))
     with reported():
         pass
     with celery_jobs.batch() as batch:
@@ -69,7 +69,7 @@ def test_an_empty_batch_finishes_and_duplicates_count_once(site):
             batch.add(signature)
     site.jobs.process()
     assert reports(site) == [("always", [0] * 4), ("then", [0] * 4)]
-    assert (get_batch(batch.id).total, get_batch(batch.id).finished) == (2, True)
+    assert (get_batch(batch.id).total, get_batch(batch.id).finished) == (3, True)
 
 
 def test_a_batch_that_is_stored_in_parts_finishes_only_once_sealed(site, monkeypatch):
@@ -136,3 +136,13 @@ def test_a_batch_runs_at_once_in_eager_mode(site):
     with reported() as batch:
         batch.add(Act.s("a"))
     assert [label for label, _ in reports(site)] == ["always", "then"]
+
+
+def test_members_that_had_ended_when_their_child_died_count_once(own_pool):
+    site = own_pool.configure(task_ignore_result=True)
+    with reported() as batch:
+        for n in range(300):
+            batch.add(Act.s(str(n), *(["kill", "ok"] if n == 250 else [])))
+    site.worker(app=APP, concurrency=1)
+    site.until(lambda: len(reports(site)) == 2)
+    assert (reports(site)[1], len(site.starts())) == (("then", [300, 300, 0, 0]), 301)

@@ -34,7 +34,7 @@ def define(job_queue):
 @pytest.mark.parametrize("how", ["cancelled", "expired"])
 def test_a_job_that_will_never_run_is_no_twin(job_queue, define, how):
     job = define(unique=True)
-    first = dispatch(job.s(1), delay=3600, expires=60)
+    first = job.apply_async([1], countdown=3600, expires=60)
     assert dispatch(job.s(1)).duplicate
     job_queue.cancel(first) if how == "cancelled" else job_queue.advance(61)
     second = dispatch(job.s(1), delay=7200)
@@ -74,8 +74,33 @@ def test_a_cancelled_batch_does_not_wait_for_delayed_members(job_queue, define):
     assert (repeat.duplicate, repeat.id) == (True, twin.id)
     job_queue.get_batch(batch.id).cancel()
     job_queue.run()
-    assert (define.runs, job_queue.get_batch(batch.id).dropped) == (["always"], 1)
+    assert (define.runs, job_queue.get_batch(batch.id).dropped) == (["always"], 2)
     assert [one.id for one in job_queue.pending()] == [twin.id]
+    job_queue.drain()
+    assert (define.runs, job_queue.get_batch(batch.id).pending) == (["always", "twin"], 0)
+
+
+@pytest.mark.parametrize("until", ["finished", "started"])
+def test_batches_wait_for_the_job_that_their_duplicate_repeats(job_queue, define, until):
+    broken = [True]
+
+    class Shared(Job):
+        unique, max_attempts = Unique(until=until), 1
+
+        def handle(self):
+            assert not broken
+
+    job, twin = define(), dispatch(Shared.s(), delay=999)
+    for name in "ab":
+        with job_queue.batch(then=job.si(f"then {name}"), catch=job.si(f"catch {name}")) as batch:
+            batch.add(Shared.s()), batch.add(Shared.s())
+    assert (job_queue.run(), job_queue.get_batch(batch.id).total) == (0, 1)
+    job_queue.drain()
+    assert define.runs == ["catch a", "catch b"]
+    broken.clear()
+    job_queue.retry_failed(twin)
+    job_queue.drain()
+    assert define.runs[2:] == ["then a", "then b"]
 
 
 def test_delay_works_as_a_signatures_option(job_queue, define):

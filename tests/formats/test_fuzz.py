@@ -5,6 +5,7 @@ import math
 import tracemalloc
 import zlib
 from contextlib import suppress
+from signal import Signals
 
 import pytest
 from hypothesis import HealthCheck, example, given, settings
@@ -60,6 +61,29 @@ def test_json_reads_as_kombus_does(value):
     assert repr(codec.from_json(text.encode())) == repr(kombu_json.loads(text))
 
 
+@settings(max_examples=400)
+@given(
+    st.recursive(
+        JSON | st.datetimes() | st.decimals() | st.uuids() | st.binary() | st.just(2**80),
+        lambda inner: st.tuples(inner) | st.dictionaries(st.integers() | TEXT, inner, max_size=2),
+        max_leaves=4,
+    )
+)
+@example(Signals.SIGINT)
+@example("\ud800")
+def test_json_is_written_as_kombus_is(value):
+    written = codec.dumps([value], "json")[2]
+    assert repr(kombu_json.loads(written)) == repr(kombu_json.loads(kombu_json.dumps([value])))
+
+
+@given(st.data())
+def test_a_damaged_short_message_raises_only_its_own_error(data):
+    whole = Wire("text/plain", "utf-8", {"task": "a"}, {"priority": 0}, b"body").pack_short("id")
+    at, patch = data.draw(st.integers(0, len(whole))), data.draw(st.binary(max_size=3))
+    with suppress(UnreadableMessage):
+        assert isinstance(Wire.unpack(whole[:at] + patch + whole[at + 1 :]).headers, dict)
+
+
 @given(
     st.binary(max_size=200),
     st.sampled_from([b"", envelope.PREFIX, envelope.PREFIX + RING.first.id]),
@@ -98,11 +122,7 @@ def test_a_message_with_odd_fields_ends_and_can_be_shown(site, headers, canvas):
 
 def test_a_payload_at_the_limit_runs_and_one_past_it_is_refused(site):
     site.configure(jobs_max_payload=10_000)
-    overhead = len(
-        codec.dumps(
-            [("", ""), {}, dict.fromkeys(["callbacks", "errbacks", "chain", "chord"])], "json"
-        )[2]
-    )
+    overhead = len('[["",""],{},{}]')
     with pytest.raises(PayloadTooLarge):
         dispatch(add.s("x" * (10_001 - overhead), ""))
     dispatch(add.s("x" * (10_000 - overhead), ""))

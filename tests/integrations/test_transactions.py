@@ -13,6 +13,7 @@ from sqlalchemy.orm import Session
 
 import celery_jobs
 from celery_jobs import ConfigurationError, dispatch, dispatch_many
+from celery_jobs.publish import transactions
 from tests.support.flows import Distinct, variant
 from tests.support.shop import Act, plain
 from tests.support.site import Site
@@ -22,7 +23,7 @@ Committed = variant("committed", after_commit=True)
 
 @pytest.fixture
 def session(tmp_path):
-    celery_jobs.integrations.load()
+    transactions.load()
     with Session(sqlalchemy.create_engine(f"sqlite:///{tmp_path}/app.db")) as session:
         yield session
 

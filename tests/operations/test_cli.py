@@ -8,6 +8,7 @@ from click.testing import CliRunner
 
 from celery_jobs import dispatch
 from celery_jobs.cli.main import jobs as command
+from celery_jobs.testing import helpers
 from tests.operations.conftest import MARKUP
 from tests.support.servers import Redis, free_port
 from tests.support.shop import Act
@@ -169,3 +170,9 @@ def test_rekey_waits_for_a_task_that_a_worker_holds(beside):
     beside.configure(jobs_key=f"{KEY_B},{KEY_A}").worker().ready()
     beside.until(lambda: not beside.jobs.pending_count())
     assert "1 task(s) wait in workers" in cli(beside, "rekey", code=1)
+
+
+def test_an_exact_name_does_not_also_select_its_other_spellings(site):
+    site.jobs.storage.push([helpers.job(name, site.queue, name=name) for name in ("act", "ACT")])
+    assert ids(site, "pending", "--name", "act") == ["act"]
+    assert ids(site, "pending", "--name", "Act") == ["act", "ACT"]

@@ -1,10 +1,12 @@
 """`dispatch` and `dispatch_many`: their options, and what they refuse."""
 
+import pickle
 import threading
 from datetime import datetime, timedelta, timezone
+from types import SimpleNamespace
 
 import pytest
-from celery import chain, chord, group, signals
+from celery import Celery, chain, chord, group, signals
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from kombu import Exchange, Queue
@@ -12,7 +14,10 @@ from kombu.exceptions import EncodeError, SerializerNotInstalled
 
 import celery_jobs
 from celery_jobs import ConfigurationError, Job, PayloadTooLarge, dispatch, dispatch_many
+from celery_jobs.runtime import runtime_of
+from celery_jobs.transport.wire import Wire
 from tests.support.shop import Act, add, echo, note
+from tests.support.site import KEY_A
 
 
 @pytest.mark.parametrize(
@@ -31,6 +36,8 @@ from tests.support.shop import Act, add, echo, note
         ({"queue": "a\0b"}, "printable"),
         ({"task_id": "x" * 300}, "task_id"),
         ({"expires": "soon"}, "expires is 'soon'"),
+        ({"expires": 5, "delay": 10}, "expire before its delay"),
+        ({"expires": datetime(2030, 1, 1)}, "expires is .* with a time zone"),
         ({"priorty": 1}, "did you mean priority"),
         ({"max_attempts": 1}, "options on the Job"),
         ({"exchange": "nowhere", "routing_key": "k"}, "No lasting queue is bound"),
@@ -172,3 +179,45 @@ def test_a_thread_with_no_current_app_uses_the_installed_one(site):
     thread.start()
     thread.join()
     assert counts == [2]
+
+
+@pytest.mark.parametrize("key", [None, KEY_A])
+@pytest.mark.parametrize("options", [{}, {"priority": 3, "queue": "mail", "countdown": 60}])
+@pytest.mark.parametrize("argument", ["é", "\ud800", (1, datetime(2030, 1, 1))], ids=ascii)
+def test_the_short_way_makes_what_celerys_does(site, key, options, argument):
+    def send():
+        result = Act.apply_async(["job"], {"data": argument}, "same", **options)
+        job = site.jobs.get(result)
+        wire = Wire.unpack(job._record.message)
+        wire.headers["eta"] = bool(wire.headers["eta"])
+        seen = {name: getattr(result, name) for name in vars(site.app.AsyncResult("same"))}
+        seen |= {"on_ready": result.on_ready.ready, "copy": pickle.loads(pickle.dumps(result))}
+        return wire[:4], job.queue, job.priority, job.state, job.args, job.kwargs, seen
+
+    def observer(**_):
+        observed.append(True)
+
+    site.configure(jobs_key=key)
+    observed, short = [], send()
+    signals.after_task_publish.connect(observer)
+    try:
+        assert (short, observed) == (send(), [True])
+    finally:
+        signals.after_task_publish.disconnect(observer)
+
+
+@pytest.mark.parametrize(
+    ("namespace", "name"),
+    [
+        (None, "task_always_eager"),
+        (None, "CELERY_ALWAYS_EAGER"),
+        ("SHOP", "SHOP_TASK_ALWAYS_EAGER"),
+    ],
+)
+def test_eager_mode_is_noticed_under_each_spelling_and_when_switched(namespace, name):
+    app, config = Celery(broker="memory://", set_as_current=False), SimpleNamespace(**{name: False})
+    celery_jobs.install(app)
+    app.config_from_object(config, namespace=namespace)
+    assert not runtime_of(app).is_eager
+    setattr(config, name, True)
+    assert runtime_of(app).is_eager

@@ -2,7 +2,9 @@
 
 import json
 import subprocess
+import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import psycopg
 import pytest
@@ -60,6 +62,26 @@ def test_redis_sentinel_and_a_failover(site, start, prefix):
     site.until(lambda: open_storage(second.url).count() == 1)
     first.process.kill()
     site.until(lambda: site.starts("survivor"), 60)
+
+
+def test_no_dispatch_is_lost_to_a_master_that_has_been_replaced(start):
+    pair = start(servers.ReplicatedRedis)
+    storage, sent = open_storage(f"{pair.url}?master_name=main"), []
+    with ThreadPoolExecutor(1) as pool:
+        failover = pool.submit(pair.fail_over)
+        while not failover.done():
+            with suppress(QueueUnavailable):
+                storage.push([job(id := str(time.monotonic()))])
+                sent.append(id)
+            time.sleep(0.01)
+        failover.result()
+    assert sent
+    assert set(sent) <= set(ids(open_storage(pair.master.url).pending()))
+
+
+def test_a_redis_database_that_does_not_exist_is_no_outage(start):
+    with pytest.raises(ConfigurationError, match="no database of the number"):
+        open_storage(f"{start(servers.Redis).url[:-1]}99").count()
 
 
 def test_a_redis_cluster_can_hold_the_keys(site, start):

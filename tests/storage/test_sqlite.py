@@ -114,7 +114,7 @@ def test_a_newer_schema_is_refused(site):
 
 def test_a_file_that_is_no_database_is_left_alone(site):
     (site.folder / "jobs.db").write_text("my notes " * 100)
-    with pytest.raises(QueueUnavailable, match="not a database"):
+    with pytest.raises(ConfigurationError, match="not a SQLite database"):
         dispatch(Act.s("job"))
     assert (site.folder / "jobs.db").read_text() == "my notes " * 100
 

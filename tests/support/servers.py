@@ -8,6 +8,7 @@ import signal
 import socket
 import subprocess
 import tempfile
+import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -109,17 +110,78 @@ class Redis(Server):
             connection.sendall(b"PING\r\n")
             return connection.recv(100).startswith((b"+PONG", b"-NOAUTH"))
 
+    def command(self, *words):
+        """The reply as the server gave it."""
+        import redis
+
+        connection = redis.Connection(host=self.host, port=self.port, protocol=2)
+        try:
+            connection.send_command(*words)
+            return connection.read_response()
+        finally:
+            connection.disconnect()
+
 
 class Sentinel(Redis):
-    def __init__(self, master):
+    def __init__(self, master, patience=1000):
         path = program("redis-server")
         Server.__init__(self)
         (self.folder / "sentinel.conf").write_text(
             f"bind {self.host}\nport {self.port}\n"
             f"sentinel monitor main {master.host} {master.port} 1\n"
-            "sentinel down-after-milliseconds main 1000\nsentinel failover-timeout main 3000\n"
+            f"sentinel down-after-milliseconds main {patience}\n"
+            "sentinel failover-timeout main 3000\n"
         )
         self.launch([path, "sentinel.conf", "--sentinel"])
+
+
+class ReplicatedRedis:
+    """A master, a replica and a Sentinel that fails over only when it is told to."""
+
+    def __init__(self, parent=None):
+        options = "--repl-diskless-sync-delay", "0"
+        self.master, self.replica = (Redis(*options, parent=parent) for _ in range(2))
+        self.start()
+        self.sentinel = Sentinel(self.master, patience=60_000)
+        self.url = f"sentinel://{self.sentinel.host}:{self.sentinel.port}"
+
+    def send(self, number):
+        self.master.send(number)
+
+    def stop(self):
+        self.master.stop()
+
+    def start(self):
+        for server in (self.master, self.replica):
+            server.start()
+        self.replica.command("REPLICAOF", self.master.host, self.master.port)
+        until(lambda: b"master_link_status:up" in self.replica.command("INFO", "replication"), 60)
+
+    def fail_over(self, crash=False):
+        """Unless it has crashed, the old master goes on taking writes for a while."""
+
+        def has_switched():
+            port = self.sentinel.command("SENTINEL", "GET-MASTER-ADDR-BY-NAME", "main")[1]
+            if int(port) == self.master.port:
+                with suppress(redis.ResponseError):  # It has begun, or the replica is not yet fit.
+                    self.sentinel.command("SENTINEL", "FAILOVER", "main")
+            return int(port) == self.replica.port
+
+        import redis
+
+        if crash:
+            self.master.process.kill()
+        until(has_switched, 60)
+        self.master, self.replica = self.replica, self.master
+        time.sleep(1)
+        self.start()
+        self.replica.command("CLIENT", "KILL", "TYPE", "normal")  # As the Sentinel would.
+        self.replica.command("CLIENT", "KILL", "TYPE", "pubsub")
+
+    def close(self):
+        for server in (self.sentinel, self.replica, self.master):
+            server.process.kill()  # A replica that is writing its first file refuses to stop.
+            server.close()
 
 
 class Postgres(Server):

@@ -177,3 +177,14 @@ def test_without_a_safe_storage_jobs_are_refused_and_plain_tasks_work(rabbit, st
     worker = site.worker(app="old", concurrency=1)
     site.ended("works")
     assert "Failed tasks will not be kept" in worker.logs()
+
+
+def test_acknowledging_jobs_together_never_covers_a_plain_task(rabbit):
+    dispatch_many(Act.s("before") for _ in range(50))
+    plain_late.delay("plain", "wait:never", "ok")
+    dispatch_many(Act.s("after") for _ in range(50))
+    worker = rabbit.worker()
+    rabbit.until(lambda: len(rabbit.lines("end")) == 100)
+    worker.kill()
+    rabbit.worker()
+    rabbit.ended("plain")

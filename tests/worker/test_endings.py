@@ -156,7 +156,7 @@ def test_only_the_latest_failures_of_plain_tasks_are_kept(anywhere, keep, kept):
 
 
 def test_an_expired_job_is_dropped(anywhere):
-    result = dispatch(Act.s("late"), delay=0.2, expires=0.1)
+    result = dispatch(Act.s("late"), expires=0.01)
     anywhere.worker(pool="solo")
     with pytest.raises(TaskRevokedError):
         result.get(timeout=30)

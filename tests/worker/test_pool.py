@@ -114,6 +114,41 @@ def test_claimed_jobs_do_not_wait_behind_a_slow_one(own_pool):
     assert Counter(own_pool.order()) == Counter(labels)
 
 
+def test_what_was_claimed_ahead_of_the_prefetch_goes_back_when_jobs_turn_slow(anywhere):
+    site = anywhere.configure(task_ignore_result=True)
+    dispatch_many(Act.s(str(n), "ok" if n < 400 else "wait:go") for n in range(600))
+    site.worker()
+    site.until(lambda: len(site.starts()) == 402)
+    # On RabbitMQ, those that the broker has sent are in neither count for a second.
+    site.until(lambda: site.jobs.pending_count() >= 200 - 8 - 8 * ("rabbit" in site.name))
+    assert sum(t.jobs for t in site.jobs.storage.tallies() if t.state == "running") <= 8
+    site.open("go")
+    site.until(lambda: len(site.lines("end")) >= 600)
+    assert max(Counter(site.order()).values()) == 1
+
+
+def test_a_request_has_no_headers_unless_it_was_given_some(both_pools):
+    dispatch(Act.s("none")), dispatch(Act.s("some"), headers={"trace": "abc"})
+    both_pools.worker(concurrency=1)
+    both_pools.ended("some")
+    assert [start["headers"] for start in both_pools.starts()] == [None, {"trace": "abc"}]
+
+
+@pytest.mark.parametrize("attempts", [1, 3])
+def test_an_async_job_is_not_failed_by_the_crashes_of_another(own_pool, attempts):
+    site = own_pool.configure(task_annotations={"awaited": {"max_attempts": attempts}})
+    dispatch(Awaited.s("bystander", 1.0))
+    crashing = dispatch(Act.s("crash", "sleep:0.1 kill"))
+    site.worker(
+        concurrency=1,
+        app="tests.support.life:app",
+        task_annotations={**site.settings["task_annotations"], "act": {"retry_delay": 0}},
+    )
+    site.ended("bystander")
+    assert site.failure(crashing).attempts == 3
+    assert [job.name for job in site.jobs.failed()] == ["act"]
+
+
 def test_slow_jobs_are_claimed_one_at_a_time(own_pool):
     dispatch_many(Act.s(str(n), "sleep:0.1") for n in range(8))
     own_pool.worker(concurrency=1)

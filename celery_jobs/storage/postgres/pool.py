@@ -3,6 +3,7 @@
 import math
 import os
 import selectors
+import sys
 import threading
 import time
 from collections.abc import Callable, Generator
@@ -26,6 +27,19 @@ class Connection(psycopg.Connection[Any]):
 
     deadline = math.inf
     last_used = 0.0
+    #: False behind a pooler, which may give each transaction another of the server's sessions.
+    is_direct = False
+
+    def find_out_if_direct(self) -> None:
+        # A pooler makes up the process id.
+        if self.execute("SELECT pg_backend_pid()").fetchall()[0][0] == self.info.backend_pid:
+            self.is_direct, self.prepare_threshold = True, sys.maxsize
+
+    def call(self, statement: str, values: dict[str, Any]) -> list[Any]:
+        """For a busy statement. A cursor that has run it before has less to work out."""
+        cursors = vars(self).setdefault("cursors", {})
+        cursor = cursors.get(statement) or cursors.setdefault(statement, self.cursor(binary=True))
+        return cursor.execute(statement, values, prepare=self.is_direct).fetchall()  # type: ignore[no-any-return]
 
     def wait(self, gen: Any, *args: Any, **kwargs: Any) -> Any:
         return super().wait(self._until_deadline(gen), *args, **kwargs)
@@ -116,6 +130,7 @@ class Pool:
             raise QueueUnavailable(f"PostgreSQL is unavailable: {error}") from error
         connection.deadline = deadline
         try:
+            connection.find_out_if_direct()
             self._set_up(connection)
         except BaseException:
             connection.close()

@@ -1,7 +1,7 @@
--- name: begin
+-- name: settings
 -- A queue's size swings too fast for statistics, and a plan made for an empty table would be slow.
-SELECT set_config('enable_seqscan', 'off', TRUE), set_config('enable_bitmapscan', 'off', TRUE),
-       set_config('jit', 'off', TRUE)
+SELECT set_config('enable_seqscan', 'off', :local), set_config('enable_bitmapscan', 'off', :local),
+       set_config('jit', 'off', :local)
 
 -- name: unsynced
 SET LOCAL synchronous_commit = off
@@ -12,13 +12,29 @@ SELECT {schema}.push(:jobs, :messages, :news)
 -- name: turn
 -- A crash of the server can undo this, which makes a job run again and loses none.
 SELECT {record} FROM set_config('synchronous_commit', 'off', TRUE),
-{schema}.turn(:keys, :tokens, :queues, :limit, :lease, :reap, :min_priority, :max_bytes, :token)
+{schema}.turn(
+    :keys, string_to_array(:tokens, ','), string_to_array(:queues, chr(10)), :limit, :lease, :reap,
+    :min_priority, :max_bytes, :token
+)
 
 -- name: complete
-SELECT 1 FROM {schema}.turn(:keys, :tokens, NULL, 0, 0, FALSE, 0, 0, NULL)
+SELECT 1 FROM {schema}.turn(:keys, string_to_array(:tokens, ','), NULL, 0, 0, FALSE, 0, 0, NULL)
 
 -- name: expect
-SELECT {schema}.expect(:names, :seen, :keys, :tokens)
+SELECT {schema}.expect(:names, :seen, :keys, string_to_array(:tokens, ','))
+
+-- name: retry_all
+-- As the shared "retry", for many in one statement.
+WITH retried AS (
+    UPDATE {schema}.jobs j
+    SET state = 'ready', available_at = :now, failed_at = NULL, attempts = 0, lost = 0,
+        message = substring(:messages FROM (r->2)::integer FOR (r->3)::integer),
+        cancelled = FALSE, prunable = FALSE
+    FROM jsonb_array_elements(:jobs) AS r
+    WHERE j.key = (r->0)::bigint AND j.state || '' = 'failed' AND j.failed_at = (r->1)::float8
+    RETURNING queue
+)
+SELECT count(*), pg_notify('{schema}', queue) FROM retried GROUP BY queue
 
 -- name: notify
 SELECT pg_notify('{schema}', topic) FROM unnest(CAST(:news AS text[])) AS topic
@@ -54,6 +70,3 @@ SELECT 1 FROM turn
 
 -- name: durability
 SELECT name FROM pg_settings WHERE name IN ('fsync', 'synchronous_commit') AND setting = 'off'
-
--- name: pid
-SELECT pg_backend_pid()

@@ -41,6 +41,8 @@ CREATE TABLE {schema}.jobs (
 ) WITH (
     -- Every job leaves two dead rows behind, at the very place where the next claim looks.
     autovacuum_vacuum_scale_factor = 0.02, autovacuum_vacuum_cost_delay = 0,
+    -- Counting is several times quicker on the rows that a vacuum has seen.
+    autovacuum_vacuum_insert_scale_factor = 0.02,
     vacuum_truncate = FALSE
 );
 -- Ciphertext does not compress.
@@ -82,20 +84,27 @@ CREATE INDEX notices_board ON {schema}.notices (board, key);
 -- The busy statements are functions, whose plans are kept even behind a transaction pooler. A
 -- queue's size swings too fast for statistics, so the functions rule out all but index scans.
 
-CREATE FUNCTION {schema}.push(jobs json, messages bytea[], news text[]) RETURNS void
-LANGUAGE plpgsql AS $$
-DECLARE clock float8 := date_part('epoch', clock_timestamp());
+-- `messages` are all in one, and each job says where its own begins and how long it is.
+CREATE FUNCTION {schema}.push(jobs jsonb, messages bytea, news text) RETURNS void
+LANGUAGE plpgsql SET plan_cache_mode = force_generic_plan AS $$
+DECLARE
+    clock float8 := date_part('epoch', clock_timestamp());
+    topic text;
+    sent text;
 BEGIN
     INSERT INTO {schema}.jobs (
         id, name, queue, priority, message, state, attempts, errors, prunable, error, line, ties,
         created_at, available_at, deadline, failed_at
     )
-    SELECT j->>0, j->>1, j->>2, (j->>3)::integer, message, j->>4, (j->>6)::integer, j->>7,
-           (j->>8)::boolean, j->>9, j->>10, j->>11, clock, clock + (j->>5)::float8,
-           CASE j->>4 WHEN 'scheduled' THEN clock + (j->>5)::float8 END,
+    SELECT j->>0, j->>1, j->>2, (j->3)::integer,
+           substring(messages FROM (j->12)::integer FOR (j->13)::integer), j->>4, (j->6)::integer,
+           j->>7, (j->8)::boolean, j->>9, j->>10, j->>11, clock, clock + (j->5)::float8,
+           CASE j->>4 WHEN 'scheduled' THEN clock + (j->5)::float8 END,
            CASE j->>4 WHEN 'failed' THEN clock END
-    FROM ROWS FROM (jsonb_array_elements(jobs::jsonb), unnest(messages)) AS pushed (j, message);
-    PERFORM pg_notify('{schema}', topic) FROM unnest(news) AS topic;
+    FROM jsonb_array_elements(jobs) AS j;
+    FOREACH topic IN ARRAY string_to_array(news, chr(10)) LOOP
+        sent := pg_notify('{schema}', topic);  -- PERFORM would start the executor again.
+    END LOOP;
 END $$;
 
 CREATE FUNCTION {schema}.turn(

@@ -5,13 +5,14 @@ freezes holds no lock, and a transaction pooler has nothing to keep between mess
 """
 
 import copy
-import json
 import re
 import time
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
+from itertools import accumulate
 from typing import Any, TypeVar
 
+import msgspec
 import psycopg
 from psycopg import errors
 from psycopg.rows import tuple_row
@@ -34,6 +35,8 @@ from celery_jobs.storage.sql.storage import (
 T = TypeVar("T")
 CONFLICT = "JB001"
 _NOW = "date_part('epoch', statement_timestamp())"
+#: Reads that a busy worker makes, and whose plan does not depend on their values.
+_PREPARED = ("next_due", "paused")
 _VIEWS = "jobs jobs_by_id due_jobs lined_jobs failed_jobs grouped_jobs prunable_jobs cancelled_jobs"
 
 
@@ -52,7 +55,7 @@ def _statements(schema: str) -> dict[str, str]:
             "RETURNING queue", f"RETURNING pg_notify('{schema}', queue)"
         )
     return {
-        name: re.sub(r":(\w+)", r"%(\1)s", sql.replace(":now", _NOW))
+        name: re.sub(r"(?<!:):(\w+)", r"%(\1)s", sql.replace(":now", _NOW))
         for name, sql in loaded.items()
     }
 
@@ -64,14 +67,20 @@ class PostgresStorage(SQLStorage, Transactional):
         self._schema_sql = queries.load(__package__, "schema.sql", schema=schema)
         self._pool = Pool(conninfo, timeout, self._set_up)
         self._identity: str | None = None
+        self._direct = False
         self._borrowed: psycopg.Connection[Any] | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self._pool.conninfo, self.schema, self._pool.timeout)
 
     def _set_up(self, connection: Connection) -> None:
-        if self._identity:
-            return
+        if not self._identity:
+            self._migrate(connection)
+        self._direct = connection.is_direct
+        if connection.is_direct:
+            connection.execute(self._sql["settings"], {"local": False})
+
+    def _migrate(self, connection: Connection) -> None:
         try:
             if self._migrations(connection):
                 with connection.transaction():
@@ -124,6 +133,8 @@ class PostgresStorage(SQLStorage, Transactional):
         """One of the busy statements, with its values sent apart from it."""
 
         def call(connection: psycopg.Connection[Any]) -> list[Any]:
+            if isinstance(connection, Connection):
+                return connection.call(self._sql[name], values)
             cursor = psycopg.Cursor(connection, row_factory=tuple_row)
             return cursor.execute(self._sql[name], values, prepare=False, binary=True).fetchall()
 
@@ -143,7 +154,7 @@ class PostgresStorage(SQLStorage, Transactional):
             return []
         values = {
             **demand._asdict(),
-            "queues": list(demand.queues),
+            "queues": "\n".join(demand.queues),
             "token": new_token(),
             "max_bytes": CLAIM_BYTES,
         }
@@ -153,19 +164,27 @@ class PostgresStorage(SQLStorage, Transactional):
             by_queue[job.queue].append((job.priority, job))
         return interleave(by_queue.values(), demand.limit)
 
+    def retry(self, jobs: Sequence[Record]) -> int:
+        ordered = sorted(jobs)  # One locking order for everyone.
+        rows, messages = [(j.key, j.failed_at) for j in ordered], [j.message for j in ordered]
+        return sum(count for count, _ in self._call("retry_all", _packed(rows, messages)))
+
     def _query(self, statements: Sequence[Statement]) -> list[list[Any]]:
+        if self._direct and len(statements) == 1 and statements[0][0] in _PREPARED:
+            return [self._call(*statements[0])]
         return [rows for _, rows in self._write(statements, durable=True)]
 
     def _write(
         self, statements: Sequence[Statement], *, durable: bool = False, wake: Iterable[str] = ()
     ) -> list[Written]:
-        # In a caller's transaction, settings would outlast these statements.
-        before = [] if self._borrowed else ["begin"] + ["unsynced"] * (not durable)
-        script = [*((name, {}) for name in before), *statements]
-        if news := list(wake):
-            script.append(("notify", {"news": news}))
+        after = [("notify", {"news": news})] if (news := list(wake)) else []
 
         def run(connection: psycopg.Connection[Any]) -> list[Written]:
+            before: list[Statement] = []
+            if isinstance(connection, Connection):  # On a caller's, settings would last too long.
+                before += [] if connection.is_direct else [("settings", {"local": True})]
+                before += [] if durable else [("unsynced", {})]
+            script = [*before, *statements, *after]
             cursor = psycopg.ClientCursor(connection, row_factory=tuple_row)
             text = ";\n".join(cursor.mogrify(self._sql[n], _values(n, v)) for n, v in script)
             guarded = self._borrowed and statements[0][0] == "expect"
@@ -198,8 +217,7 @@ class PostgresStorage(SQLStorage, Transactional):
     def watch(self) -> Watcher | None:
         connection = self._pool.connect(time.monotonic() + self._pool.timeout)
         try:
-            # A pooler makes up the process id. A LISTEN would stay on some shared connection.
-            if connection.execute(self._sql["pid"]).fetchall()[0][0] == connection.info.backend_pid:
+            if connection.is_direct:  # Or the LISTEN would stay on some shared connection.
                 connection.execute(self._sql["listen"])
                 return _Listener(connection)
         except psycopg.Error as error:
@@ -223,18 +241,24 @@ class PostgresStorage(SQLStorage, Transactional):
         self._pool.close()
 
 
+def _packed(rows: Iterable[tuple[Any, ...]], messages: list[bytes]) -> dict[str, Any]:
+    """Each row ends with where its message is. psycopg is slow to write an array."""
+    sizes = list(map(len, messages))
+    places = zip(rows, accumulate(sizes, initial=1), sizes, strict=False)
+    jobs = msgspec.json.encode([(*row, start, size) for row, start, size in places])
+    return {"jobs": jobs.decode(), "messages": b"".join(messages)}
+
+
 def _push_values(jobs: Sequence[NewJob]) -> dict[str, Any]:
-    return {
-        "jobs": json.dumps([(*job[:4], *job[5:]) for job in jobs]),
-        "messages": [job.message for job in jobs],
-        "news": list({job.queue for job in jobs if job.state != "failed"}),
-    }
+    news = "\n".join({job.queue for job in jobs if job.state != "failed"})
+    rows = [(*job[:4], *job[5:]) for job in jobs]
+    return {**_packed(rows, [job.message for job in jobs]), "news": news}
 
 
 def _claim_values(claims: Sequence[Claim]) -> dict[str, Any]:
     # As text, because psycopg would pick the narrowest integer type that fits.
     keys = ",".join([str(claim.key) for claim in claims])
-    return {"keys": f"{{{keys}}}", "tokens": [claim.token for claim in claims]}
+    return {"keys": f"{{{keys}}}", "tokens": ",".join([claim.token for claim in claims])}
 
 
 def _values(name: str, values: dict[str, Any]) -> dict[str, Any]:

@@ -1,16 +1,16 @@
 """Runs the Lua scripts, and translates between them and the storage's records."""
 
 import hashlib
-import json
 import math
 import re
 from collections.abc import Iterator, Sequence
 from importlib.resources import files
 from typing import Any
 
+import msgspec
 from redis.exceptions import NoScriptError
 
-from celery_jobs.storage.records import Claim, NewJob, Outcome, Record
+from celery_jobs.storage.records import Claim, NewJob, Outcome, Record, State
 from celery_jobs.storage.redis.server import Server
 
 
@@ -20,13 +20,40 @@ def _load() -> Iterator[tuple[str, tuple[str, str]]]:
         for name in ("common", "changes", "operations")
     )
     parts = re.split(r"(?m)^-- name: (\w+)\n", operations)[1:]
-    for name, body in zip(parts[::2], parts[1::2], strict=True):
-        source = common + changes + body
+    for name, source in zip(parts[::2], parts[1::2], strict=True):
+        # Lua makes every function anew on each run, so a script gets only those that it names.
+        for paragraph in reversed(f"{common}\n{changes}".split("\n\n")):
+            defined = re.search(r"(?m)^local function (\w+)", paragraph)
+            if not defined or re.search(rf"\b{defined[1]}\b", source):
+                source = f"{paragraph}\n{source}"
         yield name, (hashlib.sha1(source.encode(), usedforsecurity=False).hexdigest(), source)
 
 
 SCRIPTS = dict(_load())
-_to_json = json.JSONEncoder(separators=(",", ":"), ensure_ascii=False).encode
+
+
+class _Fields(msgspec.Struct):
+    """A job as the scripts keep it, without its message and its errors."""
+
+    key: int
+    id: str
+    name: str
+    queue: str
+    priority: int
+    state: State
+    created_at: float
+    attempts: int = 0
+    lost: int = 0
+    started: bool = False
+    cancelled: bool = False
+    available_at: float | None = None
+    failed_at: float | None = None
+    line: str | None = None
+    ties: str = ""
+
+
+#: Not strict, as long numbers are kept as text.
+_read_fields = msgspec.json.Decoder(_Fields, strict=False).decode
 
 
 class Request:
@@ -40,13 +67,13 @@ class Request:
         self._blobs.append(data)
         return len(self._blobs) + 1
 
-    def send(self, request: Any) -> Any:
+    def send(self, request: Any, *, replicated: bool = False) -> Any:
         digest, source = SCRIPTS[self._name]
-        arguments = b"1", self._server.prefix, _to_json(request), *self._blobs
+        arguments = b"1", self._server.prefix, msgspec.json.encode(request), *self._blobs
         try:
-            return self._server.run("EVALSHA", digest, *arguments)
+            return self._server.run(b"EVALSHA", digest, *arguments, replicated=replicated)
         except NoScriptError:
-            return self._server.run("EVAL", source, *arguments)
+            return self._server.run(b"EVAL", source, *arguments, replicated=replicated)
 
     def jobs(self, jobs: Sequence[NewJob]) -> list[dict[str, Any]]:
         return [self._job(job) for job in jobs]
@@ -94,33 +121,32 @@ def to_records(reply: Sequence[Sequence[Any]], token: str | None = None) -> list
     """From a script's fields, errors and messages, and its tokens unless all have `token`."""
     fields, errors, messages = reply[:3]
     tokens = [token] * len(fields) if token else [one and one.decode() for one in reply[3]]
-    jobs = json.loads(b"[%b]" % b",".join([one or b"null" for one in fields]))
     return [
-        to_record(*found) for found in zip(jobs, errors, messages, tokens, strict=True) if found[0]
+        to_record(*found)
+        for found in zip(fields, errors, messages, tokens, strict=True)
+        if found[0]
     ]
 
 
-def to_record(
-    job: dict[str, Any], errors: bytes | None, message: bytes, token: str | None
-) -> Record:
-    get, created_at = job.get, float(job["created_at"])
+def to_record(fields: bytes, errors: bytes | None, message: bytes, token: str | None) -> Record:
+    job = _read_fields(fields)
     return Record(
-        int(job["key"]),
-        job["id"],
-        job["name"],
-        job["queue"],
-        job["priority"],
-        "running" if token else job["state"],
-        get("attempts", 0),
-        get("lost", 0),
-        get("started", False),
-        get("cancelled", False),
+        job.key,
+        job.id,
+        job.name,
+        job.queue,
+        job.priority,
+        "running" if token else job.state,
+        job.attempts,
+        job.lost,
+        job.started,
+        job.cancelled,
         token,
-        created_at,
-        float(get("available_at", created_at)),
-        float(job["failed_at"]) if "failed_at" in job else None,
+        job.created_at,
+        job.available_at or job.created_at,
+        job.failed_at,
         errors.decode() if errors else "",
         message,
-        get("line"),
-        get("ties", ""),
+        job.line,
+        job.ties,
     )

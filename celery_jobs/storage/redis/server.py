@@ -7,6 +7,7 @@ import os
 import ssl
 import threading
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import redis
@@ -17,6 +18,7 @@ from redis.sentinel import Sentinel, SentinelConnectionPool
 
 from celery_jobs.errors import ConfigurationError, QueueUnavailable
 from celery_jobs.storage.base import Watcher
+from celery_jobs.storage.redis.replicas import Replicas
 
 MAX_CONNECTIONS = 16
 _NO_RETRY = Retry(NoBackoff(), 0)
@@ -39,6 +41,7 @@ class Server:
     def __init__(self, url: str, timeout: float, options: Mapping[str, Any]) -> None:
         self.arguments = url, timeout, dict(options)
         self.timeout = timeout
+        self._replicas: Replicas | None = None
         scheme, _, rest = url.partition("://")
         first, *others = rest.split(f";{scheme}://")
         if others and scheme != "sentinel":
@@ -65,6 +68,7 @@ class Server:
             if scheme == "sentinel":
                 addresses = [(part.get("host"), part.get("port", 26379)) for part in parts]
                 self._pool: Any = _sentinel_pool(addresses, settings, timeout)
+                self._replicas = Replicas(self._pool, timeout)
             else:
                 self._pool = redis.ConnectionPool(**settings)
             self._connection()
@@ -84,7 +88,8 @@ class Server:
     def _connection(self) -> Any:
         return self._pool.connection_class(**self._pool.connection_kwargs)
 
-    def run(self, *command: Any) -> Any:
+    def run(self, *command: Any, replicated: bool = False) -> Any:
+        """Under Sentinel, a `replicated` write returns only once a failover cannot undo it."""
         if self._pid != os.getpid():
             self._reset()
         slots = self._slots
@@ -93,6 +98,8 @@ class Server:
         try:
             connection = self._take()
             try:
+                if replicated and self._replicas:
+                    return self._replicas.write(connection, partial(_exchange, connection), command)
                 return _exchange(connection, command)
             finally:
                 self._idle.append(connection)
@@ -138,6 +145,10 @@ def _exchange(connection: Any, command: tuple[Any, ...]) -> Any:
         raise ConfigurationError(f"Redis refuses the storage URL's user: {error}") from None
     except (redis.RedisError, OSError) as error:  # Also: full, read-only, loading, or moved.
         connection.disconnect()
+        if "DB index is out of range" in str(error):
+            raise ConfigurationError(
+                "This Redis has no database of the number in the storage URL; use /0"
+            ) from None
         raise QueueUnavailable(f"Redis is unavailable: {error}") from error
     except BaseException:  # A time limit's signal, say. The reply would go to the next caller.
         connection.disconnect()

@@ -97,7 +97,7 @@ class RedisStorage(Storage, Inspectable, Watchable, Coordinator, Noticeboard):
 
     def push(self, jobs: Sequence[NewJob]) -> None:
         request = self._request("push")
-        request.send(request.jobs(jobs))
+        request.send(request.jobs(jobs), replicated=True)
 
     def claim(self, demand: Demand) -> list[Record]:
         return self.finish_and_claim((), demand)
@@ -116,7 +116,8 @@ class RedisStorage(Storage, Inspectable, Watchable, Coordinator, Noticeboard):
         return to_records(request.send(asked), token)
 
     def renew(self, claims: Sequence[Claim], lease: float, *, started: bool = False) -> list[Claim]:
-        lost = self._run("renew", lease=lease, started=started, **claim_lists(claims))
+        asked = {"lease": lease, "started": started, **claim_lists(claims)}
+        lost = self._request("renew").send(asked, replicated=started)
         return [claims[position] for position in lost]
 
     def failed(
@@ -159,15 +160,8 @@ class RedisStorage(Storage, Inspectable, Watchable, Coordinator, Noticeboard):
 
     def retry(self, jobs: Sequence[Record]) -> int:
         request = self._request("retry")
-        asked = [
-            {
-                "key": str(job.key),
-                "failed_at": f"{job.failed_at:.6f}",
-                "message": request.blob(job.message),
-            }
-            for job in jobs
-        ]
-        return int(request.send(asked))
+        asked = [{**_this_failure(job), "message": request.blob(job.message)} for job in jobs]
+        return int(request.send(asked, replicated=True))
 
     def flush(self, *, id: str | None = None, keep: int | None = None) -> int:
         if id is not None:
@@ -198,7 +192,7 @@ class RedisStorage(Storage, Inspectable, Watchable, Coordinator, Noticeboard):
         return list_pending(streams, states, self.fetch)
 
     def _running(self) -> list[Record]:
-        return [to_record(json.loads(text), None, b"", "?") for text in self._run("running")]
+        return [to_record(text, None, b"", "?") for text in self._run("running")]
 
     def queues(self) -> list[str]:
         return sorted(self._set("queues"))
@@ -210,7 +204,7 @@ class RedisStorage(Storage, Inspectable, Watchable, Coordinator, Noticeboard):
         return max(to_records(self._run("fetch", id=id)), default=None)
 
     def cancel(self, ids: Sequence[str]) -> None:
-        self._request("cancel").send(list(ids))
+        self._request("cancel").send(list(ids), replicated=True)
 
     def purge(self, queue: str) -> int:
         asked, total = (
@@ -241,6 +235,9 @@ class RedisStorage(Storage, Inspectable, Watchable, Coordinator, Noticeboard):
             FailureGroup._make([*group.decode().split("\0"), jobs, float(last[:-KEY_DIGITS])])
             for group, jobs, last in self._run("failure_groups")
         ]
+
+    def delete(self, jobs: Sequence[Record]) -> int:
+        return int(self._request("delete").send(list(map(_this_failure, jobs))))
 
     def rewrite(self, pairs: Sequence[tuple[Record, Record]]) -> int:
         request = self._request("rewrite")
@@ -338,7 +335,7 @@ class RedisStorage(Storage, Inspectable, Watchable, Coordinator, Noticeboard):
             "cancel": change.cancel,
             "wakes": change.wakes,
         }
-        return bool(request.send(asked))
+        return bool(request.send(asked, replicated=change.must_last))
 
     def peek(self, line: str, queue: str, limit: int) -> list[float]:
         return (
@@ -349,10 +346,11 @@ class RedisStorage(Storage, Inspectable, Watchable, Coordinator, Noticeboard):
 
     def claim_line(self, line: str, queue: str, limit: int, lease: float) -> list[Record]:
         asked = {"line": line, "queue": queue, "limit": limit, "lease": lease, "token": new_token()}
-        return to_records(self._run("claim_line", **asked), str(asked["token"])) if limit else []
+        return to_records(self._run("claim_line", **asked), str(asked["token"]))
 
     def set_paused(self, queue: str, paused: bool) -> None:
-        self._run("pause", queue=queue, paused=paused, news=PAUSE_NEWS)
+        asked = {"queue": queue, "paused": paused, "news": PAUSE_NEWS}
+        self._request("pause").send(asked, replicated=True)
 
     def paused(self) -> set[str]:
         return self._set("paused")
@@ -360,3 +358,7 @@ class RedisStorage(Storage, Inspectable, Watchable, Coordinator, Noticeboard):
 
 def _failure(job: Record) -> str:
     return f"{job.failed_at:.6f}{job.key}"
+
+
+def _this_failure(job: Record) -> dict[str, str]:
+    return {"key": str(job.key), "failed_at": f"{job.failed_at:.6f}"}

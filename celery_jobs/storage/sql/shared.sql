@@ -47,6 +47,9 @@ SET state = 'ready', available_at = :now, failed_at = NULL, message = :message,
     attempts = 0, lost = 0, cancelled = FALSE, prunable = FALSE
 WHERE key = :key AND state = 'failed' AND failed_at = :failed_at
 
+-- name: delete
+DELETE FROM {jobs} WHERE key = :key AND state = 'failed' AND failed_at = :failed_at
+
 -- name: failed_page
 SELECT key, length(message), failed_at FROM {failed_jobs}
 WHERE state = 'failed' AND (failed_at, key) < (:failed_at, :key)

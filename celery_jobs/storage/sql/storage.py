@@ -228,7 +228,7 @@ class SQLStorage(Storage, Inspectable, Watchable, Coordinator, Noticeboard):
         return True
 
     def _syncs(self, change: Change) -> bool:
-        return True
+        return change.must_last
 
     def peek(self, line: str, queue: str, limit: int) -> list[float]:
         return [since for (since,) in self._read("peek", line=line, queue=queue, limit=limit)]
@@ -241,7 +241,8 @@ class SQLStorage(Storage, Inspectable, Watchable, Coordinator, Noticeboard):
             "lease": lease,
             "token": new_token(),
         }
-        [(_, rows)] = self._write([("claim_line", values)])
+        wake = Wake(line, queue)._asdict()
+        [(_, rows), _] = self._write([("claim_line", values), ("wake", wake)])
         return sorted(map(to_record, rows), key=lambda job: (-job.priority, job.key))
 
     def set_paused(self, queue: str, paused: bool) -> None:
@@ -263,6 +264,10 @@ class SQLStorage(Storage, Inspectable, Watchable, Coordinator, Noticeboard):
 
     def failure_groups(self) -> list[FailureGroup]:
         return list(map(FailureGroup._make, self._read("failure_groups")))
+
+    def delete(self, jobs: Sequence[Record]) -> int:
+        statements = [("delete", {"key": j.key, "failed_at": j.failed_at}) for j in sorted(jobs)]
+        return sum(result.changed for result in self._write(statements, durable=True))
 
     def rewrite(self, pairs: Sequence[tuple[Record, Record]]) -> int:
         statements = [

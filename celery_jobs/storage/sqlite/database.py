@@ -52,6 +52,10 @@ class Database:
             except sqlite3.DatabaseError as error:
                 if type(error) not in (sqlite3.OperationalError, sqlite3.DatabaseError):
                     raise
+                if str(error) == "file is not a database":
+                    raise ConfigurationError(
+                        f"{self.path} is not a SQLite database; name another file"
+                    ) from None
                 if not str(error).startswith(BUSY_MESSAGES):
                     raise QueueUnavailable(f"SQLite cannot use {self.path}: {error}") from error
             finally:

@@ -28,7 +28,10 @@ WHERE token IS NULL AND queue = ? AND deadline <= ? ORDER BY deadline LIMIT ?
 UPDATE celery_jobs SET state = 'ready', deadline = NULL WHERE key = ?
 
 -- name: candidates
-SELECT priority, key FROM celery_jobs
+-- Each as it will be once it is claimed.
+SELECT key, id, name, queue, priority, 'running', attempts, lost, started, cancelled, ?4,
+       created_at, available_at, failed_at, errors, message, line, ties
+FROM celery_jobs
 WHERE state = 'ready' AND queue = ?1 AND priority >= ?2
 ORDER BY priority DESC, key
 LIMIT CASE WHEN EXISTS (SELECT 1 FROM celery_jobs_paused WHERE queue = ?1) THEN 0 ELSE ?3 END
@@ -38,7 +41,7 @@ UPDATE celery_jobs SET state = 'running', token = ?, deadline = ?
 WHERE key IN (SELECT value FROM json_each(?))
 
 -- name: complete
-DELETE FROM celery_jobs WHERE key = ? AND token = ?
+DELETE FROM celery_jobs WHERE token = ? AND key IN (SELECT value FROM json_each(?))
 
 -- name: held
 SELECT key, token, ties, cancelled FROM celery_jobs WHERE key IN (SELECT value FROM json_each(:keys))
@@ -57,6 +60,3 @@ WHERE name IN (SELECT name FROM celery_jobs_values WHERE expires_at <= :now LIMI
 -- name: tidy_board
 DELETE FROM celery_jobs_notices
 WHERE key IN (SELECT key FROM celery_jobs_notices ORDER BY key LIMIT 10) AND expires_at <= :now
-
--- name: size
-SELECT sum(length(message)) FROM celery_jobs WHERE key IN (SELECT value FROM json_each(?))

@@ -4,14 +4,14 @@ import json
 import os
 import sqlite3
 import time
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from itertools import accumulate
 from pathlib import Path
 from sqlite3 import Connection
 from typing import Any
 
 from celery_jobs.errors import ConfigurationError
-from celery_jobs.storage.base import Watcher, interleave, new_token
+from celery_jobs.storage.base import Watcher, new_token, take_turns
 from celery_jobs.storage.paging import STEP_ROWS
 from celery_jobs.storage.records import CLAIM_BYTES, Change, Demand, Outcome, Record
 from celery_jobs.storage.sql import queries
@@ -97,7 +97,7 @@ class SQLiteStorage(SQLStorage):
 
     def _syncs(self, change: Change) -> bool:
         # A power cut that undoes a worker's change also ends that worker.
-        return not change.claims and bool(change.jobs or change.values or change.cancel)
+        return not change.claims and change.must_last
 
     def _query(self, statements: Sequence[Statement]) -> list[list[Any]]:
         def run(db: Connection) -> list[list[Any]]:
@@ -136,7 +136,10 @@ def _run(db: Connection, statement: Statement, now: float, woken: set[str]) -> W
     if name == "push":
         cursor = db.executemany(SQL[name], [(*job, now) for job in values["jobs"]])
     elif name == "complete":
-        cursor = db.executemany(SQL[name], values["claims"])
+        by_token = defaultdict(list)
+        for key, token in values["claims"]:
+            by_token[token].append(key)
+        cursor = db.executemany(SQL[name], [(token, str(keys)) for token, keys in by_token.items()])
     elif name == "expect":
         expected, claims = values["values"], values["claims"]
         found = dict(_rows(db, "get_values", {"names": list(expected)}, now))
@@ -154,19 +157,17 @@ def _run(db: Connection, statement: Statement, now: float, woken: set[str]) -> W
 
 def _take(db: Connection, demand: Demand, now: float) -> list[Record]:
     queues, limit, lease, _, min_priority = demand
-    candidates = []
     for queue in queues:
         if due := db.execute(SQL["due"], (queue, now, max(limit, STEP_ROWS))).fetchall():
             db.executemany(SQL["promote"], due)
-        candidates.append(db.execute(SQL["candidates"], (queue, min_priority, limit)).fetchall())
-    keys = interleave(candidates, limit)
-    if not keys:
-        return []
-    listed = json.dumps(keys)
-    if len(keys) > 2 and db.execute(SQL["size"], (listed,)).fetchall()[0][0] > CLAIM_BYTES:
-        sizes = accumulate(db.execute(SQL["size"], (f"[{key}]",)).fetchall()[0][0] for key in keys)
-        keys = keys[: next(n for n, size in enumerate(sizes, 1) if size > CLAIM_BYTES)]
-        listed = json.dumps(keys)
-    db.execute(SQL["take"], (new_token(), now + lease, listed))
-    rows = {row[0]: row for row in db.execute(SQL["by_keys"], {"keys": listed})}
-    return [to_record(rows[key]) for key in keys]
+    token, jobs, size = new_token(), [], 0
+    cursors = [db.execute(SQL["candidates"], (q, min_priority, limit, token)) for q in queues]
+    for row in take_turns((((row[4], row) for row in cursor) for cursor in cursors), limit):
+        jobs.append(job := to_record(row))
+        if (size := size + len(job.message)) > CLAIM_BYTES:
+            break
+    for cursor in cursors:
+        cursor.close()
+    if jobs:
+        db.execute(SQL["take"], (token, now + lease, str([job.key for job in jobs])))
+    return jobs

@@ -33,7 +33,7 @@ class Entry(NamedTuple):
 
 
 class Board:
-    """CLAIMED → RUNNING → COMPLETED (which needs only deleting) or ENDED → FREE once stored.
+    """CLAIMED → RUNNING → COMPLETED (which anyone can store) or ENDED → FREE once stored.
 
     The main process turns CLAIMED to TAKEN when it gives the job back, and RUNNING to DOOMED when
     it is about to kill the child. The lock guards those moves against the child's own.
@@ -45,7 +45,8 @@ class Board:
         self._since = memoryview(mmap.mmap(-1, SLOTS * 8)).cast("d")
         #: The slots in use so far, and the slot whose soft time limit has passed, plus one.
         self._numbers = memoryview(mmap.mmap(-1, 16)).cast("q")
-        self._lock = multiprocessing.get_context("fork").Lock()
+        # The C object itself: the Python around it would take as long as all the rest of a move.
+        self._lock = vars(multiprocessing.get_context("fork").Lock())["_semlock"]
         self._free: list[int] = []
         self.slots: dict[Claim, int] = {}
 
@@ -132,7 +133,7 @@ class Board:
 
     @contextmanager
     def _try_lock(self) -> Iterator[bool]:
-        locked = self._lock.acquire(timeout=0.05)  # The child may have died or frozen with it.
+        locked = self._lock.acquire(True, 0.05)  # The child may have died or frozen with it.
         try:
             yield locked
         finally:

@@ -17,11 +17,14 @@ from billiard.compat import mem_rss
 from billiard.einfo import ExceptionInfo
 from celery.app.trace import fast_trace_task, trace_task_ret
 from celery.concurrency.prefork import process_destructor, process_initializer
-from celery.exceptions import SoftTimeLimitExceeded, TaskRevokedError
+from celery.exceptions import SoftTimeLimitExceeded, TaskRevokedError, WorkerLostError
 from celery.worker import state
 
 from celery_jobs.errors import QueueUnavailable
+from celery_jobs.job import Job
+from celery_jobs.lifecycle import history
 from celery_jobs.lifecycle.finish import COMPLETED
+from celery_jobs.lifecycle.requests import NO_HEADERS
 from celery_jobs.runtime import Runtime
 from celery_jobs.storage import Claim, Outcome, Record
 from celery_jobs.storage.records import MAX_PRIORITY
@@ -29,6 +32,7 @@ from celery_jobs.transport.claims import Claims
 from celery_jobs.transport.feed import Feed
 from celery_jobs.transport.message import StoredMessage
 from celery_jobs.transport.pump import Pump
+from celery_jobs.transport.wire import usual_headers
 from celery_jobs.worker import announce, execute, intake
 from celery_jobs.worker.delivery import StoredDelivery
 from celery_jobs.worker.inline import ThisThread, make_request
@@ -39,11 +43,9 @@ from celery_jobs.worker.reception import Reception
 from celery_jobs.worker.request import Request
 from celery_jobs.worker.suspects import Suspects
 
-#: A claim is sized to take this long, which bounds the wait of an urgent job, a pause or a cancel.
-CLAIM_SECONDS = 0.025
-MAX_CLAIM = 500
 REPORT_SECONDS = 0.2
 RECYCLE = 155
+_CELERYS_HEADERS = {*usual_headers(""), "task", "origin", "ignore_result"}
 
 
 class SharedClaims(Claims):
@@ -78,14 +80,16 @@ class Child(Feed):
         self.on_empty = runtime.audience.queue_empty
         self._runtime, self._consumer, self._board, self._pipe = runtime, consumer, board, pipe
         self._suspects = Suspects(consumer.pool.suspects_lock)
-        self._reception = Reception(runtime.app.tasks, self._suspects)
+        self._reception = Reception(runtime.tasks, self._suspects)
         self._trace = fast_trace_task if runtime.app.use_fast_trace_task else trace_task_ret
         self._jobs_left, self._max_kilobytes = limits[0] or math.inf, limits[1]
-        self._size, self._ran, self._began = 1, 0, 0.0
+        self._ran = 0
         self._slot = -1
         self._eventer: Any = None
         self._threads: ThreadPoolExecutor | None = None
         self._awaiting: set[int] = set()
+        #: Whether it takes no job until those have ended, as one has to run alone.
+        self._clearing = False
         self._counts: Counter[str] = Counter()
         self._reported = 0.0
         self._main_thread = threading.get_ident()
@@ -139,16 +143,15 @@ class Child(Feed):
     def _refill(self, now: float) -> None:
         if self.claimed:
             return
-        if self._ran:
-            # Growing by steps keeps one quick job from pulling in a crowd of slow ones.
-            fits = CLAIM_SECONDS * self._ran / max(now - self._began, 1e-9)
-            self._size, self._ran = int(max(1, min(fits, self._size * 4, MAX_CLAIM))), 0
-        limit = min(self._size, self._jobs_left)
+        self.pace.measure(self._ran)
+        limit = min(self.pace.size, self._jobs_left)
+        self._clearing &= bool(self._awaiting)
         if self._awaiting:
-            limit = min(limit, self._runtime.settings.async_concurrency - len(self._awaiting))
+            room = self._runtime.settings.async_concurrency - len(self._awaiting)
+            limit = 0 if self._clearing else min(limit, room)
         if self.hopeful and self.queues and limit > 0 and self.exit_code is None:
             self._claim(int(limit), -MAX_PRIORITY)
-            self._began = time.monotonic()
+            self.pace.restart(self._ran)
         else:
             self.claims.flush()
 
@@ -164,9 +167,10 @@ class Child(Feed):
     def _take_on(self, job: Record) -> None:
         claims, board = self.claims, self._board
         slot = board.slots[job.claim]
-        full = self._awaiting and len(self._awaiting) >= self._runtime.settings.async_concurrency
+        full = self._awaiting and not self._has_room_beside(job)
         if self.exit_code is not None or self._jobs_left <= 0 or full:
             claims.settle(Outcome(job.claim, "release"))
+            self.hopeful = True
             return
         if not board.start(slot):
             claims.forget(job.claim)
@@ -175,7 +179,7 @@ class Child(Feed):
         self._ran += 1
         message = StoredMessage(job, claims)
         message.accept = self._runtime.accept
-        delivery = StoredDelivery(message, self._runtime)
+        delivery = StoredDelivery(message.job, message.claims, self._runtime)
         self._shared.leader = slot
         try:
             runs = self._reception.clears(message, delivery, self.claimed)
@@ -194,7 +198,7 @@ class Child(Feed):
             self._seat(delivery, slot)
         self._counts[job.name] += 1
         self._jobs_left -= 1
-        if getattr(delivery.task, "is_async", False):
+        if delivery.is_job and delivery.task.is_async and not _runs_alone(delivery.task, job):
             self._threads = self._threads or ThreadPoolExecutor(
                 self._runtime.settings.async_concurrency
             )
@@ -205,6 +209,11 @@ class Child(Feed):
             self._run(message, delivery, slot)
         if self._jobs_left <= 0 or (self._max_kilobytes and mem_rss() > self._max_kilobytes):
             self.exit_code = RECYCLE
+
+    def _has_room_beside(self, job: Record) -> bool:
+        """Beside the async jobs that are running."""
+        self._clearing |= _runs_alone(self._runtime.tasks.get(job.name), job)
+        return not self._clearing and len(self._awaiting) < self._runtime.settings.async_concurrency
 
     def _seat(self, leader: StoredDelivery, slot: int) -> None:
         seated = [one for one in leader.followers if self._board.ride(one.job.claim, slot)]
@@ -245,6 +254,8 @@ class Child(Feed):
             "correlation_id": properties.get("correlation_id"),
             "delivery_info": route,
         }
+        if delivery.is_job and headers.keys() <= _CELERYS_HEADERS:
+            request["headers"] = NO_HEADERS
         delivery.note_start()
         try:
             report = execute.run(self._runtime, plan_for(delivery, self._trace, request))
@@ -255,7 +266,7 @@ class Child(Feed):
             return
         traced, ending = report
         if ending is None and type(traced) is tuple:
-            simple = not (delivery.job.ties or getattr(task, "flow_rules", None))
+            simple = not delivery.rules  # Others may be waiting for what it holds.
             self._leave(slot, status.COMPLETED if simple else status.ENDED)
             del message.delivery
             delivery.end(COMPLETED, traced[2])
@@ -294,6 +305,17 @@ class Child(Feed):
     def on_soft_limit(self, number: int, frame: Any) -> None:
         if self._board.is_overdue(self._slot):  # Or the job ended as the signal was sent.
             raise SoftTimeLimitExceeded
+
+
+def _runs_alone(task: Any, job: Record) -> bool:
+    """Whether the death of this child, over some other job, could put it among the failed jobs.
+
+    One that has been through no crash is left to fail on its last attempt beside others, or a
+    service that is down would have every job run alone.
+    """
+    if not isinstance(task, Job) or task.retry_rule.allows_after(job.attempts + 1):
+        return False
+    return not job.attempts or WorkerLostError.__name__ in history.last(job.errors)[:40]
 
 
 class _Supervised(ThisThread):

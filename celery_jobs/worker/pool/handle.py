@@ -125,9 +125,9 @@ class Handle:
     def _delivery(self, job: Record) -> tuple[Any, StoredDelivery] | None:
         message = StoredMessage(job._replace(cancelled=False), self._claims)
         message.accept = self._runtime.accept
-        delivery = StoredDelivery(message, self._runtime)
+        delivery = StoredDelivery(message.job, message.claims, self._runtime)
         try:
-            intake.admit(message, delivery, self._runtime.app.tasks)
+            intake.admit(message, delivery, self._runtime.tasks)
         except Exception:  # The child is refusing it.
             return None
         return message, delivery
@@ -218,6 +218,12 @@ class Handle:
                     request._errored(
                         _raised(WorkerLostError(f"Worker exited prematurely: {cause}."))
                     )
+        completed = board.entries(COMPLETED)
+        for job in map(self._fetch(completed).get, [entry.claim for entry in completed]):
+            if job and job.ties:  # Its batch has yet to count it.
+                claims.hold([job])
+                StoredMessage(job, claims).ack()
+                self._taken.add(job.claim)
         for entry in board.entries(COMPLETED, CLAIMED, ENDED, RIDING, RUNNING):
             if entry.claim not in self._taken:
                 claims.settle_other(

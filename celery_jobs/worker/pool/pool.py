@@ -24,7 +24,9 @@ from celery_jobs.worker.pool.handle import Handle
 
 logger = logging.getLogger(__name__)
 
-BUSY_TICK_SECONDS, IDLE_TICK_SECONDS = 0.02, 0.05
+#: Between two looks at the children: while a job runs, soon after, and once all is quiet.
+BUSY_TICK_SECONDS, ALERT_TICK_SECONDS, IDLE_TICK_SECONDS = 0.02, 0.04, 0.12
+ALERT_SECONDS = 1.0
 SCALE_SECONDS = 0.25
 DEFAULT_STRATEGY = "celery.worker.strategy:default"
 
@@ -261,13 +263,20 @@ class _Supervisor(Feed):
 
     def __init__(self, pump: Pump, deliver: Any, pool: Pool) -> None:
         super().__init__(pump, deliver)
-        self._pool, self.next_turn = pool, 0.0
+        self._pool, self.next_turn, self._alert_until = pool, 0.0, 0.0
 
     def turn(self, news: set[str], poll: bool) -> bool:
         if poll and not self.claims.down:
             with suppress(QueueUnavailable):
                 self.on_poll()
-        if time.monotonic() >= self.next_turn:
-            busy = self._pool.supervise(list(self.queues))
-            self.next_turn = time.monotonic() + (BUSY_TICK_SECONDS if busy else IDLE_TICK_SECONDS)
+        now = time.monotonic()
+        if not news.isdisjoint(self.queues):
+            self._alert_until = now + ALERT_SECONDS
+        if news:  # Of jobs, or of a control message.
+            self.next_turn = min(self.next_turn, now + ALERT_TICK_SECONDS)
+        if now >= self.next_turn:
+            if busy := self._pool.supervise(list(self.queues)):
+                self._alert_until = now + ALERT_SECONDS
+            pause = ALERT_TICK_SECONDS if now < self._alert_until else IDLE_TICK_SECONDS
+            self.next_turn = time.monotonic() + (BUSY_TICK_SECONDS if busy else pause)
         return False

@@ -18,17 +18,19 @@ local function push(jobs)
   -- All keys have 13 digits, so that they sort as text.
   local base = 1e12 + call('INCRBY', P .. 'last_key', #jobs) - #jobs
   local lines, queues, created = {}, {}, at(0)
+  local write = #jobs > 1 and defer or call
   for i, job in ipairs(jobs) do
     job.key, job.created_at = string.format('%d', base + i), created
     job.available_at = job.delay and at(job.delay)
-    call('HSET', P .. 'messages', job.key, ARGV[job.message])
-    call('ZADD', P .. 'ids', 0, job.id .. '\0' .. job.key)
+    write('HSET', P .. 'messages', job.key, ARGV[job.message])
+    write('ZADD', P .. 'ids', '0', job.id .. '\0' .. job.key)
     set_errors(job.key, job.errors or '')
     job.message, job.errors, job.delay = nil, nil, nil
-    enter(job, job.state, job.available_at)
+    enter(job, job.state, job.available_at, write)
     queues[job.queue] = true
     if job.state == 'blocked' then lines[line_key(job.line, job.queue)] = job end
   end
+  settle()
   for queue in pairs(queues) do call('SADD', P .. 'queues', queue) end
   for _, job in pairs(lines) do wake(job.line, job.queue, 1, 0) end
 end

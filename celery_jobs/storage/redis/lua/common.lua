@@ -1,4 +1,4 @@
--- Put in front of every script.
+-- Put in front of every script, but for the functions that it does not use. Each is a paragraph.
 --
 -- KEYS[1] is the prefix of all keys. Its hash tag keeps them in one slot of a Redis Cluster.
 -- ARGV[1] is the request as JSON; a message or value in it is the number of a later ARGV.
@@ -18,7 +18,7 @@ local request = cjson.decode(ARGV[1])
 local call = redis.call
 local clock = call('TIME')
 local now = clock[1] + clock[2] / 1e6
-local news = {}
+local news, deferred = {}, {}
 
 local function at(delay) return string.format('%.6f', now + delay) end
 
@@ -44,12 +44,28 @@ local function each_slice(items, command, key)
   return replies
 end
 
+-- Like call, for writes that can share a command with others to the same key. They wait for settle.
+local function defer(command, key, a, b)
+  local pending = deferred[key]
+  if not pending then
+    pending = {command = command}
+    deferred[key] = pending
+  end
+  pending[#pending + 1] = a
+  pending[#pending + 1] = b
+end
+
+local function settle()
+  for key, pending in pairs(deferred) do each_slice(pending, pending.command, key) end
+  deferred = {}
+end
+
 local function load(key)
   local text = call('HGET', P .. 'jobs', key)
   return text and cjson.decode(text)
 end
 
-local function save(job) call('HSET', P .. 'jobs', job.key, cjson.encode(job)) end
+local function save(job, write) (write or call)('HSET', P .. 'jobs', job.key, cjson.encode(job)) end
 
 local function holds(key, token) return call('HGET', P .. 'tokens', key) == token end
 
@@ -58,27 +74,28 @@ local function set_errors(key, errors)
 end
 
 -- Put a job that is in no list into those of a state, and save it.
-local function enter(job, state, deadline)
+local function enter(job, state, deadline, write)
+  write = write or call
   if job.cancelled and state ~= 'failed' then
     state, deadline = 'ready', nil
-    call('SADD', P .. 'cancelled:' .. job.queue, job.key)
+    write('SADD', P .. 'cancelled:' .. job.queue, job.key)
   end
   job.state = state
   if state == 'failed' then
     job.failed_at = at(0)
-    call('ZADD', P .. 'failed', 0, failure(job))
-    call('ZADD', P .. 'group:' .. group_of(job), 0, failure(job))
-    call('SADD', P .. 'groups', group_of(job))
-    if job.prunable then call('ZADD', P .. 'prunable', 0, failure(job)) end
+    write('ZADD', P .. 'failed', '0', failure(job))
+    write('ZADD', P .. 'group:' .. group_of(job), '0', failure(job))
+    write('SADD', P .. 'groups', group_of(job))
+    if job.prunable then write('ZADD', P .. 'prunable', '0', failure(job)) end
   else
-    call('ZADD', P .. state .. ':' .. job.queue, 0, place(job))
-    if deadline then call('ZADD', P .. 'due:' .. job.queue, deadline, place(job)) end
+    write('ZADD', P .. state .. ':' .. job.queue, '0', place(job))
+    if deadline then write('ZADD', P .. 'due:' .. job.queue, deadline, place(job)) end
     if job.line and state ~= 'scheduled' then
-      call('ZADD', line_key(job.line, job.queue), 0, place(job))
+      write('ZADD', line_key(job.line, job.queue), '0', place(job))
     end
     if state ~= 'blocked' then news[job.queue] = true end
   end
-  save(job)
+  save(job, write)
 end
 
 -- Take a job that is not running out of its lists.

@@ -52,13 +52,18 @@ return reply(records(keys, fields))
 
 -- name: claim_line
 allow_when_full()
-local keys = call('ZRANGE', line_key(request.line, request.queue), 0, request.limit - 1)
-for i, member in ipairs(keys) do
-  keys[i] = key_of(member)
-  leave(load(keys[i]))
+local line, keys = line_key(request.line, request.queue), {}
+local members = call('ZRANGEBYLEX', line, '-', '+', 'LIMIT', 0, request.limit)
+for i, member in ipairs(members) do keys[i] = key_of(member) end
+-- As leave does, for all at once and with no need to read them.
+each_slice(members, 'ZREM', line)
+for _, list in ipairs({'ready:', 'blocked:', 'due:'}) do
+  each_slice(members, 'ZREM', P .. list .. request.queue)
 end
+each_slice(keys, 'SREM', P .. 'cancelled:' .. request.queue)
 start_claims(keys, request.token, request.lease)
-return records(keys)
+wake(request.line, request.queue, 1, 0)
+return reply(records(keys))
 
 -- name: renew
 allow_when_full()
@@ -105,6 +110,18 @@ local doomed = {}
 for _, member in ipairs(members) do
   local job = load(key_of(member))
   if job.state == 'failed' then
+    leave(job)
+    doomed[#doomed + 1] = job
+  end
+end
+delete(doomed)
+return #doomed
+
+-- name: delete
+local doomed = {}
+for _, wanted in ipairs(request) do
+  local job = load(wanted.key)
+  if job and job.failed_at == wanted.failed_at then
     leave(job)
     doomed[#doomed + 1] = job
   end
