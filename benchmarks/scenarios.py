@@ -4,6 +4,7 @@ import json
 import statistics
 import time
 
+from benchmarks import work
 from benchmarks.stage import STORAGES, SYSTEMS, Stage
 
 FAST = ("Pool", "Taskiq", "PgQueuer")
@@ -104,24 +105,34 @@ def delayed(chosen):
 
 
 def flow(chosen):
+    def rate(name, task, sent, timed, blocked=0):
+        with Stage(name, task=task) as stage:
+            if blocked:
+                stage.send("send_many", blocked, {"name": "blocked"})
+            stage.send("send_many", sent)
+            return stage.drain(timed)
+
+    def batch(name, size):
+        with Stage(name) as stage:
+            return 1 / (1 / stage.send("send_batch", size) + 1 / stage.drain(size))
+
     for storage in filter(chosen, STORAGES):
-        for column, task, jobs in [
-            ("ordinary /s", "usual", 8000),
-            ("bulk /s", "bulk", 40_000),
-            ("10 keys /s", "10 keys", 3000),
-            ("10,000 keys /s", "10,000 keys", 3000),
-        ]:
-            with Stage(f"prefork, {storage}", task=task) as stage:
-                stage.send("send_many", 10_000 if "keys" in task else jobs)
-                yield storage, column, stage.drain(jobs)
-        with Stage(f"prefork, {storage}") as stage:
-            stage.send("send_many", 100_000, {"name": "blocked"})
-            stage.send("send_many", 8000)
-            yield storage, "beside 100,000 blocked /s", stage.drain(8000)
-        for size in (10_000, 100_000):
-            with Stage(f"Pool, {storage}") as stage:
-                seconds = size / stage.send("send_batch", size) + size / stage.drain(size)
-                yield storage, f"batch of {size:,}, µs per job", seconds / size * 1e6
+        prefork, pool = f"prefork, {storage}", f"Pool, {storage}"
+        bulk, usual = rate(prefork, "bulk", 40_000, 40_000), rate(prefork, "usual", 6000, 6000)
+        beside = rate(prefork, "usual", 6000, 6000, blocked=100_000)
+        few, many = (rate(prefork, keys, 10_000, 2000) for keys in ("10 keys", "10,000 keys"))
+        small, large = batch(pool, 10_000), batch(pool, 100_000)
+        for row, figure in {
+            "ordinary jobs /s": usual,
+            "bulk jobs /s": bulk,
+            "bulk against ordinary (target 5)": bulk / usual,
+            "beside 100,000 blocked jobs, against none (0.8)": beside / usual,
+            "10 keys /s": few,
+            "10,000 keys against 10 (1)": many / few,
+            "a batch of 10,000, sent and run /s": small,
+            "a batch of 100,000 against 10,000 (about 1)": large / small,
+        }.items():
+            yield row, storage, figure
 
 
 def operations(chosen):
@@ -134,12 +145,21 @@ def operations(chosen):
                     yield row, f"{storage}, {size:,}", figure
 
 
-def statistics_cost(chosen):
-    for name in filter(chosen, ["Pool, SQLite"]):
-        for row, module in (("with statistics", "celery_app"), ("without", "unmetered")):
-            with Stage(name, module=module) as stage:
-                stage.send("send_copies", 100_000)
-                yield row, "drain /s", stage.drain(100_000)
+def statistics_cost(chosen, jobs=150_000):
+    for name in filter(chosen, (f"Pool, {storage}" for storage in STORAGES)):
+        with Stage(name, module="half_metered") as stage:
+            stage.send("send_copies", jobs)
+            stage.start()
+            stage.reach(jobs // 20)
+            rates, metered = ([], []), work.next_slice()
+            while (before := stage.done) < jobs * 0.9:
+                began, following = time.perf_counter(), work.next_slice()
+                rates[metered].append((stage.done - before) / (time.perf_counter() - began))
+                metered = following
+            without, metered = map(statistics.mean, rates)
+            yield name, "with /s", metered
+            yield name, "without /s", without
+            yield name, "ratio", metered / without
 
 
 SCENARIOS = {

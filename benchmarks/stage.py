@@ -34,20 +34,30 @@ def ours(server, pool=False, **setup):
     }
 
 
+def peer(module, server):
+    return {"module": module, "server": server}
+
+
+#: In the order of a run, in which each stands next to those that it is compared with.
 SYSTEMS = {
-    "Celery, Redis": {"module": "celery_app", "server": "Redis"},
-    "Celery, RabbitMQ": {"module": "celery_app", "server": "RabbitMQ"},
-    "Huey, SQLite": {"module": "huey_app", "server": "SQLite"},
-    "Taskiq, Redis": {"module": "taskiq_app", "server": "Redis"},
-    "PgQueuer, PostgreSQL": {"module": "pgqueuer_app", "server": "PostgreSQL"},
-    **{f"bare write, {name}": {"module": "bare", "server": name} for name in STORAGES},
-    **{f"Pool, {name}": ours(name, True) for name in STORAGES},
-    **{f"prefork, {name}": ours(name) for name in STORAGES},
-    **{f"Jobs beside {name}": ours(name, own=False) for name in ("Redis", "RabbitMQ")},
-    **{
-        f"plain tasks beside {name}": ours(name, own=False, library="plain")
-        for name in ("Redis", "RabbitMQ")
-    },
+    "Huey, SQLite": peer("huey_app", "SQLite"),
+    "Pool, SQLite": ours("SQLite", True),
+    "Taskiq, Redis": peer("taskiq_app", "Redis"),
+    "Pool, Redis": ours("Redis", True),
+    "PgQueuer, PostgreSQL": peer("pgqueuer_app", "PostgreSQL"),
+    "Pool, PostgreSQL": ours("PostgreSQL", True),
+    "bare write, SQLite": peer("bare", "SQLite"),
+    "prefork, SQLite": ours("SQLite"),
+    "bare write, Redis": peer("bare", "Redis"),
+    "prefork, Redis": ours("Redis"),
+    "Celery, Redis": peer("celery_app", "Redis"),
+    "plain tasks beside Redis": ours("Redis", own=False, library="plain"),
+    "Jobs beside Redis": ours("Redis", own=False),
+    "bare write, PostgreSQL": peer("bare", "PostgreSQL"),
+    "prefork, PostgreSQL": ours("PostgreSQL"),
+    "Jobs beside RabbitMQ": ours("RabbitMQ", own=False),
+    "Celery, RabbitMQ": peer("celery_app", "RabbitMQ"),
+    "plain tasks beside RabbitMQ": ours("RabbitMQ", own=False, library="plain"),
 }
 
 lasting = ExitStack()

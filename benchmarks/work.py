@@ -27,3 +27,9 @@ def items(count, size=0, pause=0.0):
 
 def priority_of(data):
     return data["n"] * 7 % 10 if SETUP.get("mixed") else 0
+
+
+def next_slice(seconds=0.25):
+    """Wait for the next slice of time, and return whether it is an odd one."""
+    time.sleep(seconds - time.time() % seconds)
+    return round(time.time() / seconds) % 2

@@ -5,8 +5,7 @@ from itertools import pairwise
 from statistics import median
 from typing import NamedTuple
 
-from tests.faults.fleet import LEASE
-
+LEASE = 3
 #: An outcome waits briefly to share a write, so a fault can undo a job that had already ended.
 UNSTORED_SECONDS = 2
 RECOVERY_SECONDS = LEASE + 5

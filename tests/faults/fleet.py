@@ -12,12 +12,12 @@ import psutil
 
 from celery_jobs import QueueUnavailable, dispatch
 from tests.faults import load
+from tests.faults.checker import LEASE
 from tests.faults.disk import Disk
 from tests.support import servers
 from tests.support.proxy import Proxy
 from tests.support.site import KEY_A, KEY_B, Site
 
-LEASE = 3
 ON_SQLITE = ("sqlite", "rabbitmq-broker")
 SERVERS = {
     "redis": servers.ReplicatedRedis,
@@ -141,6 +141,8 @@ class Fleet:
                 time.sleep(LEASE + 1)
         if self.server:
             self.server.start()  # It may have given up.
+        if "redis" in self.name:
+            self.server.rewrite_files()
 
     def fail_over(self, worker):
         self.server.fail_over()

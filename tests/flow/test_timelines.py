@@ -85,6 +85,7 @@ def test_batches_wait_for_the_job_that_their_duplicate_repeats(job_queue, define
     broken = [True]
 
     class Shared(Job):
+        name = f"shared until {until}"
         unique, max_attempts = Unique(until=until), 1
 
         def handle(self):

@@ -10,6 +10,7 @@ import subprocess
 import tempfile
 import time
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -156,6 +157,20 @@ class ReplicatedRedis:
             server.start()
         self.replica.command("REPLICAOF", self.master.host, self.master.port)
         until(lambda: b"master_link_status:up" in self.replica.command("INFO", "replication"), 60)
+
+    def rewrite_files(self):
+        """After a write that was cut short, Redis 7.0 could not read its append-only file."""
+        import redis
+
+        def is_done(server):
+            state = server.command("INFO", "persistence")
+            return b"aof_rewrite_in_progress:0" in state and b"aof_rewrite_scheduled:0" in state
+
+        for server in (self.master, self.replica):
+            until(partial(is_done, server))
+            with suppress(redis.ResponseError):  # It has just begun one itself.
+                server.command("BGREWRITEAOF")
+            until(partial(is_done, server))
 
     def fail_over(self, crash=False):
         """Unless it has crashed, the old master goes on taking writes for a while."""
