@@ -2,11 +2,13 @@
 
 import json
 import math
+import random
 import tracemalloc
 import zlib
 from contextlib import suppress
 from signal import Signals
 
+import kombu.compression
 import pytest
 from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
@@ -171,3 +173,18 @@ def test_a_huge_error_is_cut(site):
     [error] = site.jobs.get(result).errors
     assert math.isclose(len(error.message), 4000, abs_tol=50)
     assert math.isclose(len(error.traceback), 16_000, abs_tol=50)
+
+
+@pytest.mark.parametrize("method", ["zlib", "bzip2", "lzma", "brotli", "zstd"])
+def test_each_compression_method_has_the_limit(monkeypatch, method):
+    if method not in kombu.compression._aliases:
+        pytest.skip(f"this kombu has no {method}")
+    text = random.Random(1).randbytes(10**4) * 100
+    packed, name = kombu.compression.compress(text, method)
+    assert compression.decompress(packed, name) == text
+    with pytest.raises(UnreadableMessage, match="cannot be decompressed"):
+        compression.decompress(packed[:-9], name)
+    monkeypatch.setattr(compression, "MAX_PAYLOAD_BYTES", len(text))
+    assert compression.decompress(packed, method) == text
+    with pytest.raises(UnreadableMessage, match="unpacks to over"):
+        compression.decompress(kombu.compression.compress(text + b"!", method)[0], name)
