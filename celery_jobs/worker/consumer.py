@@ -19,7 +19,7 @@ from celery_jobs.runtime import Broker, runtime_of
 from celery_jobs.transport.claims import Claims
 from celery_jobs.transport.feed import Feed
 from celery_jobs.transport.message import StoredMessage
-from celery_jobs.worker import announce, intake, request, startup
+from celery_jobs.worker import announce, intake, outages, request, startup
 from celery_jobs.worker.beside import BesideFeed
 from celery_jobs.worker.delivery import BrokerDelivery, Delivery, StoredDelivery
 from celery_jobs.worker.presence import Presence
@@ -29,6 +29,11 @@ logger = logging.getLogger(__name__)
 
 
 class Consumer(CeleryConsumer):  # type: ignore[misc]
+    class Blueprint(CeleryConsumer.Blueprint):  # type: ignore[misc]
+        def start(self, parent: Any) -> None:
+            with outages.reconnecting():
+                super().start(parent)
+
     #: None where the app has no storage, which is fine as long as it has no Job.
     feed: Feed | None = None
     _presence: Presence | None = None

@@ -1,6 +1,7 @@
 """Redis and PostgreSQL as people run them, and as they fail."""
 
 import json
+import re
 import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -16,7 +17,7 @@ from celery_jobs.testing import StorageContract
 from celery_jobs.testing.helpers import claim, ids, job
 from tests.support import servers
 from tests.support.flows import APP, Alone, Distinct
-from tests.support.shop import Act
+from tests.support.shop import Act, echo
 
 
 def runs_a_job(site, **settings):
@@ -120,6 +121,24 @@ def test_a_full_redis_refuses_dispatches_and_can_still_be_drained(site, start):
         dispatch(Act.s("one too many"))
     site.worker(pool="solo")
     site.ended(*map(str, range(30)))
+
+
+@pytest.mark.parametrize("refusal", ["replica", "no replicas", "memory"])
+def test_a_worker_outlasts_a_redis_broker_that_refuses_writes(site, start, refusal):
+    server = start(servers.Redis)
+    begin, end = {
+        "replica": (f"REPLICAOF {server.host} {servers.free_port()}", "REPLICAOF NO ONE"),
+        "no replicas": [f"CONFIG SET min-replicas-to-write {n}" for n in (1, 0)],
+        "memory": [f"CONFIG SET maxmemory {n}" for n in (1, 0)],
+    }[refusal]
+    worker = site.configure(broker_url=server.url).worker(pool="solo").ready()
+    server.command(*begin.split())
+    server.command("CLIENT", "KILL", "TYPE", "normal")
+    site.until(lambda: re.search("consumer: .*Redis is unav", worker.logs()) or not worker.alive)
+    server.command(*end.split())
+    assert worker.alive, worker.logs()
+    assert dispatch(Act.s("job", data=1)).get(timeout=30) == 1
+    assert echo.delay(2).get(timeout=30) == 2
 
 
 class TestBehindPgBouncer(StorageContract):

@@ -98,7 +98,7 @@ def test_endings_on_the_blocking_loop(site, pool):
 
 
 def test_endings_under_the_spawn_start_method(site):
-    if "worker_pool_start_method" not in site.app.conf:
+    if not site.app.conf.get("worker_pool_start_method"):
         pytest.skip("Celery 5.6 cannot spawn")
     site.worker(worker_pool_start_method="spawn")
     check_endings(site)
