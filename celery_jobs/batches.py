@@ -22,7 +22,7 @@ from celery_jobs.publish import outbox, transactions
 from celery_jobs.publish.dispatch import Dispatcher, as_signature
 from celery_jobs.publish.job_sender import new_id, send_for_real
 from celery_jobs.runtime import Runtime, runtime_of
-from celery_jobs.storage import Coordinator, Listable, NewJob
+from celery_jobs.storage import Coordinator, Listable, NewJob, Record
 from celery_jobs.storage.paging import STEP_ROWS
 from celery_jobs.worker.inline import process
 
@@ -256,9 +256,12 @@ def _cancel(runtime: Runtime, id: str, only_abandoned: bool) -> bool:
     if status and status.cancelled and isinstance(storage, Listable):
         # A worker drops ready members as it comes to them. These could wait for days.
         waiting = storage.pending(None, ("scheduled", "blocked"))
-        members = islice((job.id for job in waiting if cell in job.ties), status.pending)
-        while ids := list(islice(members, STEP_ROWS)):
-            storage.cancel(ids)
+        members: Iterator[Record] = (
+            job._replace(message=b"") for job in waiting if cell in job.ties
+        )
+        members = islice(members, status.pending + status.failed)
+        while jobs := list(islice(members, STEP_ROWS)):
+            engine.cancel_forbidden(storage, jobs)
     return done
 
 

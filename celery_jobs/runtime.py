@@ -133,8 +133,9 @@ class Runtime:
         if named:
             return named if isinstance(named, Storage) else open_storage(named, timeout)
         if self.broker is Broker.REDIS:
-            tls = self.app.connection_for_write().ssl  # Which may come from the URL's query.
-            return open_storage(self.broker_url, timeout, {**self._broker_options(), "ssl": tls})
+            broker = self.app.connection_for_write()  # It has read the URL and the settings.
+            login = {"ssl": broker.ssl, "username": broker.userid, "password": broker.password}
+            return open_storage(self.broker_url, timeout, self._broker_options() | login)
         if self.broker is Broker.MEMORY:
             return self._in_memory
         raise ConfigurationError(

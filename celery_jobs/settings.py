@@ -56,7 +56,9 @@ class Settings:
             max_payload=parsing.integer(
                 "jobs_max_payload (bytes)", given["jobs_max_payload"], 1, MAX_PAYLOAD_BYTES
             ),
-            task_failures=parsing.integer("jobs_task_failures", given["jobs_task_failures"], 0),
+            task_failures=parsing.integer(
+                "jobs_task_failures", given["jobs_task_failures"], 0, 10**9
+            ),
             keyring=keyring,
             encryption=mode,
             encrypt_tasks=_patterns(given["jobs_encrypt_tasks"]),

@@ -44,25 +44,15 @@ class Debounce(Rule):
 
     @classmethod
     def stored(cls, ledger: Ledger, job: NewJob, tie: list[Any]) -> None:
-        # A job clears the cell as it starts, so the one named here is waiting.
-        if (waiting := ledger.get(tie[0])) and waiting != job.id:
-            ledger.change.cancel.append(waiting)
+        # One that is running goes on, but is not retried: that would undo the later one's work.
+        if (earlier := ledger.get(tie[0])) and earlier != job.id:
+            ledger.change.cancel.append(earlier)
         ledger.put(tie[0], job.id)
 
     @classmethod
-    def started(cls, ledger: Ledger, job: Record, tie: list[Any]) -> list[Any] | None:
+    def ended(cls, ledger: Ledger, job: Record, tie: list[Any], how: str) -> list[Any] | None:
+        if how == "waiting":
+            return tie
         if ledger.get(tie[0]) == job.id:
             ledger.put(tie[0], None)
-        return tie
-
-    @classmethod
-    def ended(cls, ledger: Ledger, job: Record, tie: list[Any], how: str) -> list[Any] | None:
-        if how != "waiting":
-            cls.started(ledger, job, tie)
-            return None
-        # Its retry must not run after a later dispatch, with older arguments.
-        if (latest := ledger.get(tie[0])) is None:
-            ledger.put(tie[0], job.id)
-        elif latest != job.id:
-            ledger.change.cancel.append(job.id)
-        return tie
+        return None

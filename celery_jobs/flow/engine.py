@@ -98,7 +98,7 @@ def admit(
         for entrant in entrants:
             if held := ledger.held.get(entrant.job.claim):
                 entrant.ties = _ties(held.ties)
-                if held.cancelled or any(r.forbids(ledger, t) for r, t in _rules(entrant.ties)):
+                if held.cancelled or _is_forbidden(ledger, entrant.job.id, entrant.ties):
                     dropped.append(entrant.job.claim)
                 else:
                     present.append(entrant)
@@ -116,6 +116,23 @@ def admit(
     names = [cell for kind, cell in entrants[0].cells.items() if kind != "gate"]
     names += [tie[0] for text in {e.job.ties for e in entrants} for tie in _ties(text).values()]
     return transact(storage, decide, names, [entrant.job.claim for entrant in entrants])
+
+
+def _is_forbidden(ledger: Ledger, id: str, ties: Ties) -> bool:
+    return any(rule.forbids(ledger, tie) for rule, tie in _rules(ties)) and not any(
+        rule.is_awaited(ledger, id, tie) for rule, tie in _rules(ties)
+    )
+
+
+def cancel_forbidden(storage: Coordinator, jobs: Sequence[Record]) -> None:
+    """Cancel those that a worker would drop, so that they need not wait for their turn."""
+
+    def decide(ledger: Ledger) -> None:
+        ledger.change.cancel += [j.id for j in part if _is_forbidden(ledger, j.id, _ties(j.ties))]
+
+    for start in range(0, len(jobs), MAX_CELLS):
+        part = jobs[start : start + MAX_CELLS]
+        transact(storage, decide, [tie[0] for job in part for tie in _ties(job.ties).values()])
 
 
 def _pass_limits(

@@ -57,7 +57,8 @@ class Membership(Rule):
 
     @classmethod
     def forbids(cls, ledger: Ledger, tie: list[Any]) -> bool:
-        return bool((ledger.peek(tie[0]) or {}).get("cancelled"))
+        """A failed member runs when someone retries it, whatever has become of its batch."""
+        return len(tie) == 1 and bool((ledger.peek(tie[0]) or {}).get("cancelled"))
 
     @classmethod
     def ended(cls, ledger: Ledger, job: Record, tie: list[Any], how: str) -> list[Any] | None:
@@ -74,6 +75,16 @@ def borrow(ledger: Ledger, job: NewJob, cell: str) -> None:
     Membership.stored(ledger, job, [cell])
     if state := ledger.get(cell):
         state["borrowed"] += 1
+
+
+def count_as_failed(ledger: Ledger, job: NewJob, cell: str) -> None:
+    Membership.stored(ledger, job, [cell])
+    if state := ledger.get(cell):
+        state["failed"] += 1
+
+
+def is_cancelled(ledger: Ledger, cell: str | None) -> bool:
+    return bool(cell and (ledger.get(cell) or {}).get("cancelled"))
 
 
 def borrowed_ended(ledger: Ledger, job: Record, tie: list[Any], how: str) -> list[Any] | None:

@@ -97,6 +97,11 @@ class Rule:
         """Whether the job is to be dropped unrun."""
         return False
 
+    @classmethod
+    def is_awaited(cls, ledger: Ledger, id: str, tie: list[Any]) -> bool:
+        """Whether others rely on the job, which outranks `forbids`."""
+        return False
+
     def check(self, ledger: Ledger, entrant: Entrant, line: str) -> Refusal | None:
         """Charge nothing yet: another rule may refuse. If refused, the job waits in `line`."""
         return None

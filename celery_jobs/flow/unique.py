@@ -12,6 +12,9 @@ from celery_jobs.flow.rule import Entrant, KeyFunction, Rule
 from celery_jobs.storage import Listable, NewJob, Record
 from celery_jobs.transport.wire import Wire
 
+#: Stands among the batches that have joined a job, for a duplicate that was in no batch.
+_SENDER = "sender"
+
 
 class Unique(Rule):
     """Refuses a job while one with the same key has not yet finished, or started.
@@ -47,7 +50,7 @@ class Unique(Rule):
     @classmethod
     def duplicate_of(cls, ledger: Ledger, tie: list[Any]) -> str | None:
         holder = ledger.get(tie[0])
-        return holder["id"] if holder and not _will_never_run(ledger, holder["id"]) else None
+        return holder["id"] if holder and not _may_never_run(ledger, holder) else None
 
     @classmethod
     def stored(cls, ledger: Ledger, job: NewJob, tie: list[Any]) -> None:
@@ -60,9 +63,22 @@ class Unique(Rule):
     def repeated(cls, ledger: Ledger, job: NewJob, tie: list[Any]) -> None:
         """A batch that was to have the duplicate waits for the job that it repeats."""
         holder, batch = ledger.get(tie[0]), membership.batch_of(job)
-        if batch and "joined" in holder and batch not in (holder["batch"], *holder["joined"]):
-            membership.borrow(ledger, job, batch)
-            ledger.put(tie[0], holder | {"joined": [*holder["joined"], batch]})
+        if batch == holder["batch"]:
+            return
+        if "joined" not in holder:  # Only its period is left.
+            twin = _stored(ledger, holder["id"]) if batch else None
+            if batch and twin and twin.state == "failed":
+                membership.count_as_failed(ledger, job, batch)
+        elif (batch or _SENDER) not in holder["joined"]:
+            if batch:
+                membership.borrow(ledger, job, batch)
+            ledger.put(tie[0], holder | {"joined": [*holder["joined"], batch or _SENDER]})
+
+    @classmethod
+    def is_awaited(cls, ledger: Ledger, id: str, tie: list[Any]) -> bool:
+        holder = ledger.get(tie[0]) or {}
+        joined = holder.get("joined", []) if holder.get("id") == id else []
+        return _someone_waits(ledger, [*joined, *(one[0] for one in tie[3:])])
 
     @classmethod
     def started(cls, ledger: Ledger, job: Record, tie: list[Any]) -> list[Any] | None:
@@ -90,9 +106,22 @@ class Unique(Rule):
         return [*tie, *([batch] for batch in joined)]
 
 
-def _will_never_run(ledger: Ledger, id: str) -> bool:
+def _stored(ledger: Ledger, id: str) -> Record | None:
+    return ledger.storage.get(id) if isinstance(ledger.storage, Listable) else None
+
+
+def _someone_waits(ledger: Ledger, joined: list[str]) -> bool:
+    return any(one == _SENDER or not membership.is_cancelled(ledger, one) for one in joined)
+
+
+def _may_never_run(ledger: Ledger, holder: dict[str, Any]) -> bool:
     """A cancelled or expired job keeps its cell until a worker comes to drop it."""
-    job = ledger.storage.get(id) if isinstance(ledger.storage, Listable) else None
-    if job is None or job.state in ("running", "failed"):
+    job = _stored(ledger, holder["id"])
+    if job is None or job.state == "failed":
         return False
-    return job.cancelled or timing.has_expired(Wire.unpack(job.message).headers)
+    if job.cancelled:
+        return True
+    waited_for = _someone_waits(ledger, holder.get("joined", []))
+    if not waited_for and membership.is_cancelled(ledger, holder["batch"]):
+        return True
+    return job.state != "running" and timing.has_expired(Wire.unpack(job.message).headers)

@@ -77,12 +77,7 @@ def _reasons(queue: dict[str, Any]) -> list[str]:
 
 
 def totals(runtime: Runtime) -> dict[str, dict[str, float]]:
-    """By queue, since the storage was made."""
-    [value] = _values(runtime).get_values([meter.TOTAL])
-    return {
-        queue: dict(zip(meter.FIGURES, figures, strict=False))
-        for queue, figures in json.loads(value or "{}").items()
-    }
+    return meter.totals(_values(runtime))
 
 
 def timeline(runtime: Runtime, minutes: int, points: int = 60) -> list[dict[str, Any]]:

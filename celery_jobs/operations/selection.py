@@ -17,6 +17,7 @@ from celery_jobs.runtime import Runtime
 from celery_jobs.storage import Inspectable, Record
 from celery_jobs.storage.paging import PAGE_BYTES, PAGE_ROWS
 from celery_jobs.storage.records import WAITING, FailureGroup, State
+from celery_jobs.transport import meter
 
 FIELDS = ("queue", "name", "error", "search", "state", "older_than", "newer_than")
 STATES: tuple[State, ...] = (*WAITING, "running")
@@ -83,7 +84,8 @@ class Selection:
             raise ConfigurationError("state selects among unfinished jobs, not among failed ones")
         groups = inspectable(runtime).failure_groups()
         for field in _LABELS:
-            names = _matching(getattr(self, field), {getattr(group, field) for group in groups})
+            found = {getattr(group, field) for group in groups}
+            names = _matching(getattr(self, field), found | self._known(runtime, field))
             groups = [group for group in groups if getattr(group, field) in names]
         since = 0 if self.newer_than is None else time.time() - self.newer_than
         groups = [group for group in groups if self._mentions(*group[:3]) and group.latest >= since]
@@ -116,8 +118,8 @@ class Selection:
         if self.error:
             raise ConfigurationError("error selects among failed jobs, not among waiting ones")
         storage, now = inspectable(runtime), time.time()
-        queues = _matching(self.queue, set(storage.queues()))
-        exact = {self.name or ""}.intersection(runtime.tasks)
+        queues = _matching(self.queue, {*storage.queues(), *self._known(runtime, "queue")})
+        exact = self._known(runtime, "name")
         only = next(iter(queues)) if len(queues) == 1 else None
         jobs = storage.pending(only, [self.state] if self.state else WAITING) if queues else ()
         return (
@@ -129,6 +131,16 @@ class Selection:
             and self._mentions(job.queue, job.name)
             and self._is_aged(now - job.created_at)
         )
+
+    def _known(self, runtime: Runtime, field: str) -> set[str]:
+        """The filter, if it is an exact name though no job has it now. Or a repeated delete would
+        go on to the name's other spellings."""
+        if (wanted := getattr(self, field)) is None or field == "error":
+            return set()
+        if field == "name":
+            return {wanted}.intersection(runtime.tasks)
+        served = meter.totals(coordinator(runtime.storage, "This"))
+        return {wanted}.intersection([*runtime.known_queues(), *served])
 
     def _mentions(self, *labels: str) -> bool:
         return self.search is None or self.search.casefold() in "\n".join(labels).casefold()

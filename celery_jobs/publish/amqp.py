@@ -16,7 +16,7 @@ from celery_jobs.lifecycle import history
 from celery_jobs.lifecycle.attempt import current_attempt
 from celery_jobs.lifecycle.retries import is_job
 from celery_jobs.publish import outbox
-from celery_jobs.publish.message import encrypts, send_job, send_plain, serialize
+from celery_jobs.publish.message import check_chain, encrypts, send_job, send_plain, serialize
 from celery_jobs.runtime import Broker, Runtime, runtime_of
 from celery_jobs.transport.connection import connection_factory
 from celery_jobs.transport.wire import (
@@ -100,8 +100,10 @@ class Publishing(AMQP):  # type: ignore[misc]
             task = self.app._tasks.get(name)
             secret, ours = encrypts(self.runtime, name), self._is_ours(task)
             policy = self.runtime.encryption
-            if policy.writes and isinstance(message.body, tuple):
-                policy.check(name, message.body[2], self.app._tasks)
+            if isinstance(message.body, tuple):
+                check_chain(self.runtime, message.body[2].get("chain"))
+                if policy.writes:
+                    policy.check(name, message.body[2], self.app._tasks)
             if secret and task:
                 backend.protect(task.backend)
             if errors := self._errors_so_far(name, message.headers):

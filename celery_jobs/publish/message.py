@@ -24,6 +24,9 @@ from celery_jobs.transport.wire import (
     Wire,
 )
 
+#: Brokers have limits of their own: RabbitMQ's headers must fit a frame of 128 KiB.
+MAX_BROKER_BYTES = 100_000
+
 
 def encrypts(runtime: Runtime, name: str) -> bool:
     policy, attempt = runtime.encryption, current_attempt.get()
@@ -146,7 +149,7 @@ def _is_broadcast(runtime: Runtime, exchange: str) -> bool:
 
 
 def _takes_the_broker(runtime: Runtime, task: Any, job: NewJob) -> bool:
-    if job.priority or job.delay:
+    if job.priority or job.delay or len(job.message) > MAX_BROKER_BYTES:
         return False
     pile, queue = outbox.current_pile(), runtime.app.amqp.queues.get(job.queue)
     # A broker may deliver twice, and a queue that is not durable goes with its restart.
@@ -158,14 +161,25 @@ def _under_rules(runtime: Runtime, task: Any, job: NewJob, body: Any, group: str
     coordinator(_storage(runtime), f"{task.name}'s {rules.features}")
     followed = any(canvas.get(part) for part in ("chain", "chord", "callbacks"))
     if rules.bulk_size and (followed or canvas.get("errbacks")):
-        raise ConfigurationError(
-            f"{task.name} is a bulk Job, and has no result of its own to pass on; take it out of "
-            "the chain, chord or link, or use a batch"
-        )
+        raise _bulk_has_no_result(task.name)
     cells = rules.cells(task, args, kwargs, runtime.flow_salt)
     standalone = not (followed or group or _continues_a_canvas(job.id))
     tied: NewJob = rules.apply(job, cells, standalone)
     return tied
+
+
+def check_chain(runtime: Runtime, steps: Any) -> None:
+    """Now, and not once the steps before it have run. Celery lists the last step first."""
+    for step in (steps or ())[1:]:
+        if getattr(getattr(runtime.tasks.get(step["task"]), "flow_rules", None), "bulk_size", 0):
+            raise _bulk_has_no_result(step["task"])
+
+
+def _bulk_has_no_result(name: str) -> ConfigurationError:
+    return ConfigurationError(
+        f"{name} is a bulk Job, and has no result of its own to pass on; take it out of the "
+        "chain, chord or link, or use a batch"
+    )
 
 
 def _continues_a_canvas(task_id: str) -> bool:

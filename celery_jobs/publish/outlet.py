@@ -1,14 +1,16 @@
 """Publishes Jobs to a stock broker, and waits, for a limited time, until it has them."""
 
 import os
+import re
+import struct
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from kombu.exceptions import OperationalError
+from kombu.exceptions import EncodeError, OperationalError
 
-from celery_jobs.errors import QueueUnavailable
+from celery_jobs.errors import ConfigurationError, PayloadTooLarge, QueueUnavailable
 from celery_jobs.runtime import Runtime
 from celery_jobs.storage import NewJob
 from celery_jobs.transport import routing
@@ -16,6 +18,8 @@ from celery_jobs.transport.wire import HISTORY_HEADER, Wire
 
 MAX_IDLE_CONNECTIONS = 10
 PERSISTENT = 2
+#: Asking again cannot help: access refused, precondition failed, frame error, not allowed.
+_REFUSALS = (403, 406, 501, 530)
 
 
 @contextmanager
@@ -24,7 +28,7 @@ def timed_connection(runtime: Runtime) -> Iterator[Any]:
     line = _Line(runtime)
     try:
         with as_unavailable(line.connection):
-            line.connection.ensure_connection(max_retries=0)
+            line.connect()
             yield line.connection
             line.connection.release()
     finally:
@@ -38,7 +42,18 @@ def as_unavailable(connection: Any) -> Iterator[None]:
         yield
     except QueueUnavailable:
         raise
+    except struct.error as error:
+        raise EncodeError(
+            f"AMQP cannot carry an id or name of over 255 bytes, or a number this large: {error}"
+        ) from None
     except errors as error:
+        code = getattr(error, "reply_code", None) or getattr(error.__cause__, "reply_code", None)
+        if code in _REFUSALS and re.search("larger than|frame_too_large", str(error)):
+            raise PayloadTooLarge(f"RabbitMQ refuses a message of this size: {error}") from None
+        if code in _REFUSALS:
+            raise ConfigurationError(
+                f"RabbitMQ refuses the broker URL or the queue's settings: {error}"
+            ) from None
         raise QueueUnavailable(f"The broker is unavailable: {error!r}") from error
 
 
@@ -84,8 +99,9 @@ class _Line:
         names = ("read_timeout", "write_timeout", "socket_timeout", "socket_connect_timeout")
         # Confirmations are counted here instead, so that many can be awaited at once.
         options = {**dict.fromkeys(names, self._timeout), "confirm_publish": False}
+        self._hosts = len(self._app.connection_for_write().alt) or 1
         self.connection = self._app.connection_for_write(
-            connect_timeout=self._timeout, transport_options=options
+            connect_timeout=self._timeout / self._hosts, transport_options=options
         )
         self._is_amqp = self.connection.transport.driver_type == "amqp"
         self._producer: Any = None
@@ -133,8 +149,14 @@ class _Line:
             self.connection.drain_events(timeout=self._timeout)
         self._last_used = time.monotonic()
 
+    def connect(self) -> None:
+        """It tries each of the broker's failover URLs once."""
+        self.connection.ensure_connection(
+            max_retries=self._hosts - 1, interval_start=0, interval_step=0
+        )
+
     def _open(self) -> None:
-        self.connection.ensure_connection(max_retries=0)
+        self.connect()
         channel = self.connection.default_channel
         self._producer = self._app.amqp.Producer(channel, auto_declare=False)
         if self._is_amqp:

@@ -1,5 +1,6 @@
 """Counts what a process has done, and adds it to the fleet's figures every few seconds."""
 
+import json
 import time
 from collections import defaultdict, deque
 from collections.abc import Sequence
@@ -18,6 +19,15 @@ _POSITIONS = {"completed": 0, "retry": 1, "failed": 2, "refused": 2}
 
 def minute_name(instant: float) -> str:
     return f"stats:{int(instant // 60)}"
+
+
+def totals(storage: Coordinator) -> dict[str, dict[str, float]]:
+    """By queue, since the storage was made."""
+    [value] = storage.get_values([TOTAL])
+    return {
+        queue: dict(zip(FIGURES, figures, strict=False))
+        for queue, figures in json.loads(value or "{}").items()
+    }
 
 
 class Meter:

@@ -1,21 +1,28 @@
 """Finds the queues that an exchange and a routing key lead to."""
 
 import json
-import re
 from collections.abc import Iterable
 from typing import Any
-
-from kombu.transport.virtual.exchange import TopicExchange
 
 from celery_jobs.errors import ConfigurationError
 from celery_jobs.storage import Storage, ValueStore
 
-_pattern = TopicExchange(None).key_to_pattern
+
+def _topic_matches(binding_key: str, routing_key: str) -> bool:
+    """As RabbitMQ does: `*` is one word, and `#` any number. kombu's pattern differs in both."""
+    words = routing_key.split(".") if routing_key else []
+    reached = {0}
+    for part in binding_key.split(".") if binding_key else ():
+        if part == "#":
+            reached = set(range(min(reached, default=len(words) + 1), len(words) + 1))
+        else:
+            reached = {n + 1 for n in reached if n < len(words) and part in ("*", words[n])}
+    return len(words) in reached
 
 
 def matches(kind: str, binding_key: str, routing_key: str) -> bool:
     if kind == "topic":
-        return re.match(_pattern(binding_key), routing_key) is not None
+        return _topic_matches(binding_key, routing_key)
     return kind == "fanout" or binding_key == routing_key
 
 

@@ -74,6 +74,8 @@ class Inbox:
         if batch:
             with self.claims.contact():
                 fresh = [job for _, message, job in batch if not self._is_repeat(message, job)]
+                for _, message, _ in batch:  # Should any of this fail, the push may have lasted.
+                    message.delivery_info["redelivered"] = True
                 self.claims.storage.push(fresh)
                 for job in fresh:
                     self._remember(job)

@@ -142,3 +142,9 @@ def test_both_gates_must_pass_unless_forced(each_storage):
     assert (jobs.process(), jobs.process(force=True), jobs.pending_count()) == (0, 3, 0)
     dispatch_many([Digest.s("9"), Digest.s("10")])
     assert site.until(jobs.process, 5) == 2
+
+
+def test_a_bulk_job_in_the_middle_of_a_chain_is_refused_at_dispatch(site):
+    with pytest.raises(ConfigurationError, match="bulk is a bulk Job"):
+        dispatch(echo.s("first") | Bulk.s() | echo.si("last"))
+    assert site.jobs.pending_count() == 0

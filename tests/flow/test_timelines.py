@@ -104,6 +104,51 @@ def test_batches_wait_for_the_job_that_their_duplicate_repeats(job_queue, define
     assert define.runs[2:] == ["then a", "then b"]
 
 
+@pytest.mark.parametrize("delay", [0, 999])
+@pytest.mark.parametrize("other", ["sender", "batch", "cancelled batch", "sender afterwards"])
+def test_cancelling_a_batch_spares_a_member_that_others_rely_on(job_queue, define, other, delay):
+    job = define(unique=True)
+    with job_queue.batch() as owner:
+        owner.add(job.s("shared"), delay=delay)
+    if other == "sender":
+        assert dispatch(job.s("shared")).duplicate
+    elif "batch" in other:
+        with job_queue.batch(then=job.si("then")) as borrower:
+            borrower.add(job.s("shared"))
+        if other == "cancelled batch":
+            job_queue.get_batch(borrower.id).cancel()
+    job_queue.get_batch(owner.id).cancel()
+    if other == "sender afterwards":
+        assert not dispatch(job.s("shared")).duplicate
+    job_queue.drain()
+    assert define.runs == {"batch": ["shared", "then"], "cancelled batch": []}.get(
+        other, ["shared"]
+    )
+    assert job_queue.get_batch(owner.id).finished
+
+
+def test_a_failed_member_of_a_cancelled_batch_can_be_retried(job_queue, define):
+    job = define(max_attempts=1)
+    with job_queue.batch() as batch:
+        failed = batch.add(job.s("flaky"))
+        batch.add(job.s("late"), delay=999)
+    job_queue.run()
+    job_queue.get_batch(batch.id).cancel()
+    job_queue.retry_failed(failed)
+    job_queue.drain()
+    assert (define.runs, job_queue.get(failed).state) == (["flaky", "flaky"], "failed")
+
+
+def test_a_duplicate_of_a_failed_job_fails_its_batch(job_queue, define):
+    job = define(unique=Unique(period=60), max_attempts=1)
+    dispatch(job.s("flaky"))
+    job_queue.run()
+    with job_queue.batch(then=job.si("then"), catch=job.si("catch")) as batch:
+        batch.add(job.s("flaky"))
+    job_queue.drain()
+    assert (define.runs, job_queue.get_batch(batch.id).failed) == (["flaky", "catch"], 1)
+
+
 def test_delay_works_as_a_signatures_option(job_queue, define):
     job = define()
     dispatch(job.s(1).set(delay=500))

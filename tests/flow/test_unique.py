@@ -174,3 +174,24 @@ def test_the_later_of_two_foreign_jobs_wins_whichever_is_seen_first(site):
     storage.finish([Outcome(earlier.claim, "release")])
     assert site.jobs.process() == 0
     assert [job.args for job in site.jobs.pending()] == [("c",)]
+
+
+def test_a_running_job_that_a_later_dispatch_has_overtaken_is_not_retried(site):
+    site.worker(app=APP)
+    old = dispatch(Debounced.s("old", "wait:go raise", "ok", data=1))
+    site.started("old")
+    dispatch(Debounced.s("new", data=1))
+    site.ended("new")
+    site.open("go")
+    site.until(lambda: old.state in ("REVOKED", "SUCCESS"))
+    assert site.order() == ["old", "new"]
+
+
+def test_a_cancelled_job_that_is_still_running_is_no_twin(site):
+    site.worker(app=APP)
+    first = dispatch(DistinctByData.s("first", "wait:go raise", data=1))
+    site.started("first")
+    assert site.jobs.cancel(first.id)
+    assert not dispatch(DistinctByData.s("second", data=1)).duplicate
+    site.open("go")
+    site.ended("second")

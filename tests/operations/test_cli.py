@@ -11,7 +11,7 @@ from celery_jobs.cli.main import jobs as command
 from celery_jobs.testing import helpers
 from tests.operations.conftest import MARKUP
 from tests.support.servers import Redis, free_port
-from tests.support.shop import Act
+from tests.support.shop import Act, Once
 from tests.support.site import KEY_A, KEY_B, Site
 
 
@@ -176,3 +176,12 @@ def test_an_exact_name_does_not_also_select_its_other_spellings(site):
     site.jobs.storage.push([helpers.job(name, site.queue, name=name) for name in ("act", "ACT")])
     assert ids(site, "pending", "--name", "act") == ["act"]
     assert ids(site, "pending", "--name", "Act") == ["act", "ACT"]
+
+
+def test_a_repeated_delete_does_not_go_on_to_another_spelling(site):
+    for queue in ("mail", "Mail"):
+        dispatch(Once.s(queue, "raise"), queue=queue)
+    site.jobs.process()
+    for _ in range(2):
+        cli(site, "delete", "--queue", "mail", "--yes")
+    assert [job.queue for job in site.jobs.failed()] == ["Mail"]

@@ -5,7 +5,7 @@ import re
 import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import closing, suppress
 
 import psycopg
 import pytest
@@ -173,6 +173,51 @@ def test_first_starts_on_postgresql_race(postgres_url):
     assert ids(claim(storages[0])) == ["a"] * 8
     for storage in storages:
         storage.close()
+
+
+@pytest.mark.parametrize("pooled", [False, True])
+def test_a_databases_own_defaults_change_nothing(start, postgres, unique, pooled):
+    with psycopg.connect(postgres.url, autocommit=True) as admin:
+        admin.execute(f"CREATE DATABASE {unique}")
+        for setting in ("extra_float_digits = 0", "default_transaction_isolation = serializable"):
+            admin.execute(f"ALTER DATABASE {unique} SET {setting}")
+    port = start(servers.PgBouncer, postgres.host, postgres.port).port if pooled else postgres.port
+    with closing(open_storage(f"postgresql://jobs@127.0.0.1:{port}/{unique}")) as storage:
+        for n in range(20):
+            storage.push([job(f"failed {n}", state="failed")])
+        assert storage.retry(list(storage.failed())) == 20
+        storage.push([job(str(n)) for n in range(280)])
+        with ThreadPoolExecutor(3) as threads:
+            claims = list(threads.map(lambda _: ids(claim(storage, limit=1)), range(300)))
+        assert len({id for some in claims for id in some}) == 300
+
+
+def test_a_postgresql_that_can_never_work_is_no_outage(postgres, unique):
+    with psycopg.connect(postgres.url, autocommit=True) as admin:
+        admin.execute(f"CREATE ROLE {unique} NOLOGIN")
+        admin.execute(f"CREATE DATABASE {unique} ENCODING LATIN1 LOCALE 'C' TEMPLATE template0")
+    for url, fix in {
+        f"{postgres.url}?schema=user": "name another",
+        f"{postgres.url}?sslmode=requir": "invalid sslmode",
+        postgres.url.replace("jobs@", f"{unique}@"): "not permitted to log in",
+        f"{postgres.url.rpartition('/')[0]}/{unique}": "use one in UTF8",
+    }.items():
+        with pytest.raises(ConfigurationError, match=fix):
+            open_storage(url).count()
+
+
+def test_the_storage_on_a_redis_broker_uses_celerys_password_setting(site, start):
+    server = start(servers.Redis, "--requirepass", "hunter2")
+    assert runs_a_job(site, broker_url=server.url, broker_password="hunter2")
+
+
+def test_redis_settings_that_matter(start):
+    server = start(servers.Redis, "--maxmemory", "100mb", "--maxmemory-policy", "volatile-lru")
+    [warning] = open_storage(f"{server.url}?decode_responses=true").warnings()
+    assert "drops results" in warning
+    server.command("ACL", "SETUSER", "default", "-time")
+    with pytest.raises(ConfigurationError, match="refuses the storage URL's user"):
+        open_storage(server.url).push([job("one")])
 
 
 def test_a_role_that_may_not_create_the_schema_is_told_the_fix(postgres, unique):

@@ -19,7 +19,16 @@ MAX_CONNECTIONS = 8
 #: A connection that was used more recently than this is taken to be alive.
 FRESH_SECONDS = 0.05
 #: libpq gives these no error code while connecting.
-_REFUSALS = ("authentication failed", "does not exist", "no password supplied", "no pg_hba.conf")
+_REFUSALS = (
+    "authentication failed",
+    "does not exist",
+    "no password supplied",
+    "no pg_hba.conf",
+    "not permitted to log in",
+    "permission denied for database",
+    "invalid sslmode",
+    "server does not support SSL",
+)
 
 
 class Connection(psycopg.Connection[Any]):
@@ -92,6 +101,11 @@ class Pool:
             if connection:
                 connection.close()
             raise QueueUnavailable(f"PostgreSQL is unavailable: {error}") from error
+        except (errors.InsufficientPrivilege, errors.InvalidSchemaName) as error:
+            raise ConfigurationError(
+                f"PostgreSQL: {error.diag.message_primary}; the storage URL's role must be able to "
+                "read and write all of the schema"
+            ) from None
         finally:
             if (
                 connection

@@ -1,7 +1,13 @@
 -- name: settings
 -- A queue's size swings too fast for statistics, and a plan made for an empty table would be slow.
 SELECT set_config('enable_seqscan', 'off', :local), set_config('enable_bitmapscan', 'off', :local),
-       set_config('jit', 'off', :local)
+       set_config('jit', 'off', :local),
+       -- Whatever the server's defaults: times must come back whole, and a lock must show its winner.
+       set_config('extra_float_digits', '3', :local),
+       set_config('default_transaction_isolation', 'read committed', :local)
+
+-- name: isolation
+SET TRANSACTION ISOLATION LEVEL READ COMMITTED
 
 -- name: unsynced
 SET LOCAL synchronous_commit = off

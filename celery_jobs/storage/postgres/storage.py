@@ -34,6 +34,8 @@ from celery_jobs.storage.sql.storage import (
 
 T = TypeVar("T")
 CONFLICT = "JB001"
+MIN_SERVER_VERSION = 13
+_ROLLED_BACK = (errors.TransactionRollback, errors.DeadlockDetected, errors.SerializationFailure)
 _NOW = "date_part('epoch', statement_timestamp())"
 #: Reads that a busy worker makes, and whose plan does not depend on their values.
 _PREPARED = ("next_due", "paused")
@@ -75,6 +77,7 @@ class PostgresStorage(SQLStorage, Transactional):
 
     def _set_up(self, connection: Connection) -> None:
         if not self._identity:
+            _check_server(connection.info)
             self._migrate(connection)
         self._direct = connection.is_direct
         if connection.is_direct:
@@ -85,7 +88,7 @@ class PostgresStorage(SQLStorage, Transactional):
             if self._migrations(connection):
                 with connection.transaction():
                     # Or the lock's winner would stay invisible, under another default level.
-                    connection.execute("SET TRANSACTION ISOLATION LEVEL READ COMMITTED")
+                    connection.execute(self._sql["isolation"])
                     connection.execute(self._schema_sql["lock"])
                     for script in self._migrations(connection):
                         connection.execute(script)
@@ -94,6 +97,11 @@ class PostgresStorage(SQLStorage, Transactional):
             raise ConfigurationError(
                 f"PostgreSQL: {error}; have an administrator run: CREATE SCHEMA {self.schema} "
                 f"AUTHORIZATION {connection.info.user}"
+            ) from None
+        except psycopg.ProgrammingError as error:
+            raise ConfigurationError(
+                f"PostgreSQL cannot make the tables in the schema {self.schema}: "
+                f"{error.diag.message_primary}; name another with ?schema="
             ) from None
 
     def _migrations(self, connection: Connection) -> list[str]:
@@ -127,7 +135,19 @@ class PostgresStorage(SQLStorage, Transactional):
         return view
 
     def _use(self, work: Callable[[psycopg.Connection[Any]], T]) -> T:
-        return work(self._borrowed) if self._borrowed else self._pool.use(work)
+        def until_no_deadlock(connection: psycopg.Connection[Any]) -> T:
+            while True:
+                try:
+                    return work(connection)
+                except psycopg.Error as error:
+                    if error.sqlstate == CONFLICT:
+                        raise Conflict from None
+                    if self._borrowed or not isinstance(error, _ROLLED_BACK):
+                        raise
+
+        if self._borrowed:
+            return until_no_deadlock(self._borrowed)
+        return self._pool.use(until_no_deadlock)
 
     def _call(self, name: str, values: dict[str, Any]) -> list[Any]:
         """One of the busy statements, with its values sent apart from it."""
@@ -182,7 +202,8 @@ class PostgresStorage(SQLStorage, Transactional):
         def run(connection: psycopg.Connection[Any]) -> list[Written]:
             before: list[Statement] = []
             if isinstance(connection, Connection):  # On a caller's, settings would last too long.
-                before += [] if connection.is_direct else [("settings", {"local": True})]
+                if not connection.is_direct:
+                    before += [("isolation", {}), ("settings", {"local": True})]
                 before += [] if durable else [("unsynced", {})]
             script = [*before, *statements, *after]
             cursor = psycopg.ClientCursor(connection, row_factory=tuple_row)
@@ -197,22 +218,7 @@ class PostgresStorage(SQLStorage, Transactional):
                     cursor.nextset()
             return results[len(before) :][: len(statements)]
 
-        def run_until_no_deadlock(connection: psycopg.Connection[Any]) -> list[Written]:
-            while True:
-                try:
-                    return run(connection)
-                except psycopg.Error as error:
-                    if error.sqlstate == CONFLICT:
-                        raise Conflict from None
-                    if self._borrowed or not isinstance(
-                        error,
-                        errors.TransactionRollback
-                        | errors.DeadlockDetected
-                        | errors.SerializationFailure,
-                    ):
-                        raise
-
-        return self._use(run_until_no_deadlock) if statements else []
+        return self._use(run) if statements else []
 
     def watch(self) -> Watcher | None:
         connection = self._pool.connect(time.monotonic() + self._pool.timeout)
@@ -239,6 +245,15 @@ class PostgresStorage(SQLStorage, Transactional):
 
     def close(self) -> None:
         self._pool.close()
+
+
+def _check_server(info: psycopg.ConnectionInfo) -> None:
+    if (version := info.server_version // 10_000) < MIN_SERVER_VERSION:
+        raise ConfigurationError(f"This PostgreSQL is {version}; use {MIN_SERVER_VERSION} or later")
+    if (encoding := info.parameter_status("server_encoding")) not in ("UTF8", None):
+        raise ConfigurationError(
+            f"This database is in {encoding}, which cannot hold every name; use one in UTF8"
+        )
 
 
 def _packed(rows: Iterable[tuple[Any, ...]], messages: list[bytes]) -> dict[str, Any]:

@@ -4,6 +4,7 @@ redis-py's client would repeat a command after a timeout, and so could store a j
 """
 
 import os
+import re
 import ssl
 import threading
 from collections.abc import Mapping
@@ -29,6 +30,8 @@ _FROM_OPTIONS = (
     "sentinel_kwargs",
     "min_other_sentinels",
     "client_name",
+    "username",
+    "password",
     "credential_provider",
 )
 _BAD_URL = (
@@ -62,6 +65,7 @@ class Server:
             _name_verification(settings)
         self.prefix = f"{settings.pop('global_keyprefix', '')}{{celery-jobs}}:"
         settings |= {"socket_timeout": timeout, "socket_connect_timeout": timeout, "protocol": 2}
+        settings["decode_responses"] = False
         if "path" not in settings:
             settings["socket_keepalive"] = True
         try:
@@ -149,6 +153,8 @@ def _exchange(connection: Any, command: tuple[Any, ...]) -> Any:
             raise ConfigurationError(
                 "This Redis has no database of the number in the storage URL; use /0"
             ) from None
+        if re.search("ACL failure|user executing the script", str(error)):
+            raise ConfigurationError(f"Redis refuses the storage URL's user: {error}") from None
         raise QueueUnavailable(f"Redis is unavailable: {error}") from error
     except BaseException:  # A time limit's signal, say. The reply would go to the next caller.
         connection.disconnect()

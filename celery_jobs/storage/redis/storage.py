@@ -86,9 +86,17 @@ class RedisStorage(Storage, Inspectable, Watchable, Coordinator, Noticeboard):
         self._checked = True
 
     def warnings(self) -> list[str]:
-        if self._info().get("aof_enabled") != "0":
-            return []
-        return ["A restart of Redis loses the jobs since its last snapshot; set appendonly yes"]
+        info, found = self._info(), []
+        if info.get("aof_enabled") == "0":
+            found += [
+                "A restart of Redis loses the jobs since its last snapshot; set appendonly yes"
+            ]
+        if info.get("maxmemory_policy", "").startswith("volatile") and info["maxmemory"] != "0":
+            found += [
+                "When this Redis fills up, it keeps jobs but drops results and the state of chords "
+                "and throttles; set maxmemory-policy to noeviction"
+            ]
+        return found
 
     def close(self) -> None:
         self._server.close()
