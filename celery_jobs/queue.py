@@ -1,6 +1,5 @@
 """`JobQueue`: everything that a program does with an app's jobs."""
 
-import asyncio
 import heapq
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager
@@ -16,6 +15,7 @@ from celery_jobs.control import cancel
 from celery_jobs.errors import ConfigurationError, JobNotFound, NotListable
 from celery_jobs.flow.ledger import coordinator
 from celery_jobs.listener import Listener
+from celery_jobs.publish import transactions
 from celery_jobs.publish.dispatch import Dispatcher, as_signature
 from celery_jobs.queued_job import QueuedJob
 from celery_jobs.replay import replay
@@ -72,7 +72,7 @@ class JobQueue:
 
     async def adispatch(self, signature: Signature, **options: Any) -> AsyncResult:
         """`dispatch`, without blocking the event loop."""
-        return await asyncio.to_thread(self.dispatch, signature, **options)
+        return await transactions.off_the_loop(lambda: self.dispatch(signature, **options))
 
     def dispatch_many(
         self,

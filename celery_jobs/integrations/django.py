@@ -22,7 +22,10 @@ def transaction(connection: Any) -> OnCommit:
 
 def open_transaction() -> OnCommit | None:
     known = connections.all(initialized_only=True) if settings.configured else ()
-    open_ones = [connection for connection in known if connection.in_atomic_block]
+    # With autocommit off, Django's on_commit raises: nobody would hear of the commit.
+    open_ones = [
+        one for one in known if one.in_atomic_block or (one.connection and not one.autocommit)
+    ]
     chosen = [one for one in open_ones if one.alias == "default"] or open_ones
     if len(chosen) > 1:
         raise ConfigurationError(

@@ -1,5 +1,6 @@
 """SQLAlchemy's transactions. Importing this module starts watching every `Session`."""
 
+import re
 import sys
 import weakref
 from collections.abc import Callable
@@ -7,7 +8,7 @@ from contextlib import ExitStack
 from contextvars import ContextVar
 from typing import Any
 
-from sqlalchemy import Connection, event
+from sqlalchemy import Connection, Engine, event
 from sqlalchemy.orm import Session, scoped_session
 from sqlalchemy.orm import session as session_module
 
@@ -16,12 +17,19 @@ from celery_jobs.publish.transactions import OnCommit
 
 WAITING, COMMITTED, CHANGED = (f"celery_jobs.{key}" for key in ("waiting", "committed", "changed"))
 
-#: The outermost transactions that were begun on this thread or asyncio task.
+#: The outermost transactions that were begun or used on this thread or asyncio task.
 _begun: ContextVar[tuple["weakref.ref[Any]", ...]] = ContextVar("celery_jobs.begun", default=())
 #: Those that were open before this module was, on whatever thread.
 _unseen = [
     weakref.ref(t) for s in list(session_module._sessions.values()) if (t := s.get_transaction())
 ]
+#: The session that each connection last began a transaction for.
+_users: "weakref.WeakKeyDictionary[Connection, weakref.ref[Session]]" = weakref.WeakKeyDictionary()
+_READS = re.compile(
+    r"[\s(]*(select|show|set|pragma|begin|savepoint|release"
+    r"|with(?!.*\b(insert\s+into|update\s+\S+\s+set|delete\s+from|merge\s+into)\b))\b",
+    re.IGNORECASE | re.DOTALL,
+)
 
 
 def _session(holder: Any) -> Any:
@@ -69,9 +77,16 @@ def driver_connection(holder: Any) -> Any:
 
 
 @event.listens_for(Session, "after_transaction_create")
-def _note_begin(session: Session, begun: Any) -> None:
-    if begun.parent is None:
-        _begun.set(tuple(map(weakref.ref, {*_still_open(_begun.get()), begun})))
+def _note_use(session: Session, *_: Any) -> None:
+    """FastAPI, for one, begins a transaction in one context and hands it to another."""
+    current, known = session.get_transaction(), _begun.get()
+    if current and weakref.ref(current) not in known:
+        _begun.set(tuple(map(weakref.ref, {*_still_open(known), current})))
+
+
+@event.listens_for(Session, "after_begin")
+def _note_connection(session: Session, begun: Any, connection: Connection) -> None:
+    _users[connection] = weakref.ref(session)
 
 
 @event.listens_for(Session, "transient_to_pending")
@@ -79,14 +94,14 @@ def _note_begin(session: Session, begun: Any) -> None:
 @event.listens_for(Session, "after_rollback")
 def _note_change(session: Session, *_: Any) -> None:
     session.info[CHANGED] = True
+    _note_use(session)
 
 
-@event.listens_for(Session, "do_orm_execute")
-def _note_statement(state: Any) -> None:
-    if not (
-        state.is_select or getattr(state.statement, "text", "").lstrip()[:6].lower() == "select"
-    ):
-        _note_change(state.session)
+@event.listens_for(Engine, "before_cursor_execute")
+def _note_statement(connection: Connection, cursor: Any, statement: str, *_: Any) -> None:
+    user = _users.get(connection)
+    if (session := user and user()) and session.in_transaction():
+        (_note_use if _READS.match(statement) else _note_change)(session)
 
 
 @event.listens_for(Session, "after_commit")

@@ -1,12 +1,14 @@
 """Checks the options of `dispatch`, and applies them to a signature of any shape."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from datetime import datetime
 from typing import Any
 
 from celery import Task
 from celery.canvas import Signature, chunks, maybe_signature, xmap, xstarmap
-from kombu import Connection, Queue
+from celery.utils.functional import maybe_list
+from kombu import Connection, Queue, compression
 
 from celery_jobs import parsing, timing
 from celery_jobs.errors import ConfigurationError
@@ -76,13 +78,37 @@ class Dispatcher:
         on_commit = transactions.transaction(self._after_commit) if self._after_commit else None
         if runtime.is_eager:
             return [self._run_eagerly(signature, runtime, on_commit) for signature in signatures]
+        outermost, later = not outbox.current_pile(), defaultdict[int, outbox.Pile](outbox.Pile)
         with outbox.gathered() as pile:
             pile.on_commit = pile.on_commit or on_commit
             pile.decided |= self._after_commit is not None or self._connection is not None
             if self._connection is not None:
                 pile.storage = _within(runtime, self._connection)
-            results = [self._send(signature, runtime) for signature in signatures]
+            apart = outermost and not pile.decided
+            results = [
+                self._send_apart(one, runtime, pile, later)
+                if apart and _may_await_a_commit(one)
+                else self._send(one, runtime)
+                for one in signatures
+            ]
+        for waiting in later.values():
+            waiting.close()
         return [outbox.marked(result, pile.duplicates, runtime.app) for result in results]
+
+    def _send_apart(
+        self,
+        signature: Signature,
+        runtime: Runtime,
+        now: outbox.Pile,
+        later: dict[int, outbox.Pile],
+    ) -> Any:
+        """One signature's wait for a commit must not hold back, or drop, the others."""
+        with outbox.onto(own := outbox.Pile()):
+            result = self._send(signature, runtime)
+        pile = later[id(signature.options.get("after_commit"))] if own.on_commit else now
+        pile.on_commit = own.on_commit
+        own.move_to(pile)
+        return result
 
     def send(self, signature: Signature, runtime: Runtime) -> Any:
         if type(signature) is Signature and self._after_commit is None and self._connection is None:
@@ -149,6 +175,12 @@ class Dispatcher:
             )
 
 
+def _may_await_a_commit(signature: Signature) -> bool:
+    if type(signature) is not Signature or "after_commit" in signature["options"]:
+        return True
+    return signature._type is None or bool(getattr(signature._type, "after_commit", False))
+
+
 def _within(runtime: Runtime, connection: Any) -> Storage:
     if not isinstance(storage := runtime.lasting_storage, Transactional):
         raise ConfigurationError(
@@ -176,6 +208,19 @@ def _check(options: dict[str, Any]) -> None:
         )
         fix = f"did you mean {meant}?" if meant else "arguments go in .s(…), options on the Job"
         raise ConfigurationError(f"dispatch has no option {name!r}; {fix}")
+    if taken := sorted({"id", "task"}.intersection(options.get("headers") or ())):
+        raise ConfigurationError(f"The header {taken[0]!r} is Celery's own; choose another name")
+    for name in ("link", "link_error"):
+        if not all(isinstance(one, Mapping) for one in maybe_list(options.get(name)) or ()):
+            raise ConfigurationError(
+                f"{name} takes a signature, as in Notify.s(), or a list of them"
+            )
+    if (
+        method := options.get("compression")
+    ) and method not in compression._aliases | compression._encoders:
+        raise ConfigurationError(
+            f"compression is {method!r}; use one of {', '.join(compression._aliases)}"
+        )
     for name in ("time_limit", "soft_time_limit", "expires"):
         if name == "expires" and isinstance(options.get(name), datetime):
             _instant(name, options[name])

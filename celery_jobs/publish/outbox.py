@@ -71,6 +71,11 @@ class Pile:
                     yield target, list(map(NewJob._make, pickle.load(self._file)))
         yield from self._last.items()
 
+    def move_to(self, other: "Pile") -> None:
+        for target, chunk in self.chunks():
+            for job in chunk:
+                other.add(self._runtimes[target], target, job)
+
     def store(self) -> None:
         for target, chunk in self.chunks():
             self.duplicates |= push(self._runtimes[target], target, chunk)

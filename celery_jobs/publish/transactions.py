@@ -1,14 +1,16 @@
 """Transactions of Django and SQLAlchemy. Neither is imported unless the program has done so."""
 
+import asyncio
 import sys
 from collections.abc import Callable
 from importlib import import_module
-from typing import Any
+from typing import Any, TypeVar
 
 from celery_jobs.errors import ConfigurationError
 
 #: Takes a function, and calls it once the transaction has committed.
 OnCommit = Callable[[Callable[[], None]], None]
+T = TypeVar("T")
 
 _MODULES = {"django.db": "django", "sqlalchemy.orm": "sqlalchemy"}
 
@@ -33,6 +35,13 @@ def transaction(after_commit: Any) -> OnCommit | None:
     raise ConfigurationError(
         f"after_commit is {after_commit!r}; use True, a SQLAlchemy Session or a Django connection"
     )
+
+
+async def off_the_loop(call: Callable[[], T]) -> T:
+    """Django's transactions belong to a thread, which asgiref knows."""
+    if "django.db" in sys.modules:
+        return await import_module("asgiref.sync").sync_to_async(call)()  # type: ignore[no-any-return]
+    return await asyncio.to_thread(call)
 
 
 def driver_connection(connection: Any) -> Any:

@@ -179,6 +179,8 @@ class Channel(StdChannel):  # type: ignore[misc]
             if queue in self._consumers:
                 if self._notices:
                     self.connection.pump.ring()
+                if queue.endswith(".pidbox"):
+                    self.connection.pump.on_command()
                 self._consumers[queue][1](self._notice(wire))
                 return True
         return False

@@ -29,6 +29,8 @@ class Pump:
         self._poll_seconds = poll_seconds
         self.claims = claims
         self.sources: list[Source] = []
+        #: Called just before a remote control command is delivered.
+        self.on_command: Callable[[], None] = lambda: None
         self._bell, self._rope = socket.socketpair()
         self._bell.setblocking(False)
         self._rope.setblocking(False)

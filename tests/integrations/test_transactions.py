@@ -3,6 +3,7 @@
 import asyncio
 import json
 from contextlib import suppress
+from contextvars import copy_context
 
 import psycopg
 import pytest
@@ -76,6 +77,28 @@ def test_two_open_sessions_are_ambiguous(site, session):
         dispatch(Act.s("job"), after_commit=True)
 
 
+@pytest.mark.parametrize("end", ["commit", "rollback"])
+def test_a_session_that_was_begun_in_another_context_is_found_once_it_is_used(site, session, end):
+    copy_context().run(session.begin)  # As FastAPI runs a dependency.
+    session.execute(sqlalchemy.text("SELECT 1"))
+    dispatch(Act.s("job"), after_commit=True)
+    assert site.jobs.pending_count() == 0
+    getattr(session, end)()
+    assert site.jobs.pending_count() == (end == "commit")
+
+
+@pytest.mark.parametrize("end", ["commit", "rollback"])
+def test_each_of_many_waits_for_a_commit_or_not(site, session, end):
+    session.begin()
+    chain = Committed.si("first") | Act.si("second")
+    dispatch_many(
+        [Act.s("now"), Committed.s("later"), chain, Committed.s("now").set(after_commit=False)]
+    )
+    assert ran(site) == ["now", "now"]
+    getattr(session, end)()
+    assert ran(site) == sorted(["now", "now", *["first", "later", "second"] * (end == "commit")])
+
+
 def test_an_async_session(site, tmp_path):
     async def handler():
         engine = create_async_engine(f"sqlite+aiosqlite:///{tmp_path}/app.db")
@@ -105,7 +128,8 @@ settings.configure(DATABASES={"default": json.loads(sys.argv[1])})
 django.setup()
 os.environ["DJANGO_SETTINGS_MODULE"] = "unused"
 from django.db import connection, transaction
-from celery_jobs import dispatch, pending_count
+from asgiref.sync import async_to_sync
+from celery_jobs import adispatch, dispatch, pending_count
 from tests.support.shop import Act, decorated
 option = {"connection": connection} if "postgres" in sys.argv[1] else {"after_commit": True}
 with transaction.atomic():
@@ -118,6 +142,7 @@ with transaction.atomic():
 with suppress(ZeroDivisionError), transaction.atomic():
     dispatch(Act.s("rolled back"), **option)
     Act.delay_on_commit("rolled back")
+    async_to_sync(adispatch)(Act.s("rolled back"), **option)
     1 / 0
 dispatch(Act.s("no transaction"), **option)
 """
@@ -185,6 +210,8 @@ def test_a_connection_to_another_database_is_refused(on_postgres, postgres_serve
         ("", "rollback", 0),
         ("write", "", 0),
         ("", "write", 0),
+        ("write past the session", "", 0),
+        ("read with a clause", "", 1),
     ],
 )
 def test_a_session_that_is_closed_without_a_commit(site, before, after, sent):
@@ -193,6 +220,12 @@ def test_a_session_that_is_closed_without_a_commit(site, before, after, sent):
         "commit": lambda: session.commit(),
         "rollback": lambda: session.rollback(),
         "write": lambda: session.execute(sqlalchemy.text("CREATE TABLE t (n)")),
+        "write past the session": lambda: session.connection().exec_driver_sql(
+            "CREATE TABLE t (n)"
+        ),
+        "read with a clause": lambda: session.execute(
+            sqlalchemy.text("WITH t AS (SELECT 1) SELECT 2")
+        ),
         "raise": lambda: 1 / 0,
     }
     site.configure()

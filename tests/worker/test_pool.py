@@ -1,6 +1,7 @@
 """`celery_jobs:Pool`: what it shares with prefork, and what it adds. Most parity tests are those
 that take the `anywhere` fixture."""
 
+import time
 from collections import Counter
 
 import pytest
@@ -147,6 +148,25 @@ def test_an_async_job_is_not_failed_by_the_crashes_of_another(own_pool, attempts
     site.ended("bystander")
     assert site.failure(crashing).attempts == 3
     assert [job.name for job in site.jobs.failed()] == ["act"]
+
+
+def test_a_plain_task_is_not_killed_over_an_async_job(own_pool):
+    dispatch(Awaited.s("overdue", 30), time_limit=0.5, priority=1)
+    dispatch(plain.s("plain", "sleep:1"))
+    own_pool.worker(concurrency=1, app="tests.support.life:app")
+    own_pool.ended("plain")
+    assert len(own_pool.starts("plain")) == 1
+
+
+def test_terminate_reaches_a_job_that_has_only_just_begun(both_pools):
+    both_pools.worker(concurrency=1).ready()
+    result = dispatch(Act.s("doomed", "wait:never"))
+    while not both_pools.starts():
+        time.sleep(0.001)
+    result.revoke(terminate=True)
+    dispatch(Act.s("next"))
+    both_pools.ended("next")
+    assert result.state == "REVOKED"
 
 
 def test_slow_jobs_are_claimed_one_at_a_time(own_pool):

@@ -313,7 +313,9 @@ def _runs_alone(task: Any, job: Record) -> bool:
     One that has been through no crash is left to fail on its last attempt beside others, or a
     service that is down would have every job run alone.
     """
-    if not isinstance(task, Job) or task.retry_rule.allows_after(job.attempts + 1):
+    if not isinstance(task, Job):
+        return task is not None and not task.acks_late
+    if task.retry_rule.allows_after(job.attempts + 1):
         return False
     return not job.attempts or WorkerLostError.__name__ in history.last(job.errors)[:40]
 

@@ -5,6 +5,7 @@ A job that runs for more than a moment gets a *shadow* here: a real Celery reque
 """
 
 import logging
+import math
 import os
 import signal
 import time
@@ -75,14 +76,16 @@ class Handle:
         with suppress(OSError):
             self.pipe.send({**news, "stop": self.stopping})
 
-    def supervise(self) -> bool:
+    def supervise(self, slow_after: float = SLOW_SECONDS) -> bool:
         """Return whether it is busy. Raises `QueueUnavailable`."""
         now, board = time.monotonic(), self.board
         self._read_counts()
         if self._kill_at and now > self._kill_at:
             self.signal(signal.SIGKILL)
+        if not slow_after:
+            self.give_back(math.inf)  # Or one of those could start between this look and the next.
         running = board.entries(RUNNING, DOOMED)
-        slow = [entry for entry in running if now - entry.since > SLOW_SECONDS]
+        slow = [entry for entry in running if time.monotonic() - entry.since >= slow_after]
         for claim in self.shadows.keys() - {entry.claim for entry in running}:
             self._drop_shadow(claim)
         for entry, request in list(self.shadows.values()):

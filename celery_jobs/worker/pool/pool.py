@@ -113,6 +113,13 @@ class Pool(BasePool):  # type: ignore[misc]
         finally:
             self._supervising = False
 
+    def catch_up(self) -> None:
+        """A command, such as to terminate a job, has to find even one that has only just begun."""
+        with suppress(QueueUnavailable):
+            for handle in () if self._claims.down else list(self._handles):
+                if handle.process.is_alive():
+                    handle.supervise(slow_after=0.0)
+
     def _look_after(self, handle: Handle, blameless: bool = False) -> bool:
         with suppress(QueueUnavailable):
             if handle.process.is_alive():
@@ -123,7 +130,8 @@ class Pool(BasePool):  # type: ignore[misc]
                         "Process %r exited with %s", handle.process.name, handle.process.exitcode
                     )
                 handle.bury(blameless)
-                self._handles.remove(handle)
+                # A cold shutdown's signal handler may have come in between, and done the same.
+                self._handles = [other for other in self._handles if other is not handle]
         return False
 
     def _keep_numbers(self) -> None:
@@ -264,6 +272,7 @@ class _Supervisor(Feed):
     def __init__(self, pump: Pump, deliver: Any, pool: Pool) -> None:
         super().__init__(pump, deliver)
         self._pool, self.next_turn, self._alert_until = pool, 0.0, 0.0
+        pump.on_command = pool.catch_up
 
     def turn(self, news: set[str], poll: bool) -> bool:
         if poll and not self.claims.down:
