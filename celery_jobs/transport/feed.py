@@ -134,11 +134,14 @@ class Feed:
         elif not self.claims.open:
             self.claims.flush()
 
+    @property
+    def may_read_ahead(self) -> bool:
+        """A prefetch of one job for each slot says that none is to wait in a worker."""
+        return self.reads_ahead and self.budget > (self.concurrency or math.inf)
+
     def _with_read_ahead(self, room: int) -> int:
         self.pace.measure(self.claims.closed)
-        # A prefetch of one job for each slot says that none is to wait in a worker.
-        ahead = self.reads_ahead and self.budget > (self.concurrency or math.inf)
-        return max(room, self.pace.size) if ahead else room
+        return max(room, self.pace.size) if self.may_read_ahead else room
 
     def _claim(self, limit: int, min_priority: int) -> list[Record]:
         self.queues.rotate(-1)

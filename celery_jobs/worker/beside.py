@@ -19,6 +19,7 @@ from celery_jobs.transport.message import StoredMessage
 from celery_jobs.transport.pump import Pump
 from celery_jobs.transport.wire import Wire
 from celery_jobs.worker.inbox import Inbox
+from celery_jobs.worker.window import Window
 
 #: The silence after which the broker counts as empty, and how long it gets for its first message.
 QUIET_SECONDS, STARTUP_SECONDS = 0.05, 0.5
@@ -26,6 +27,7 @@ QUIET_SECONDS, STARTUP_SECONDS = 0.05, 0.5
 MAX_INBOX_SECONDS, MAX_GATE_SECONDS = 1.0, 60.0
 #: Where there is no event loop, the broker and the storage are looked at in turns of this length.
 BLOCKING_TURN_SECONDS = 0.05
+QUICK_SECONDS = 0.25
 
 
 class BesideFeed(Feed):
@@ -37,6 +39,7 @@ class BesideFeed(Feed):
         self._tasks = runtime.tasks
         self._is_amqp = consumer.connection.transport.driver_type == "amqp"
         self.inbox = _WakingInbox(runtime, claims, self)
+        self._window = Window(consumer)
         #: Plain messages: those that wait for room, and those that Celery has.
         self._gated: deque[tuple[float, Any]] = deque()
         self._passed: list[Any] = []
@@ -60,7 +63,9 @@ class BesideFeed(Feed):
             self.inbox.acks.note(message)
         headers = message.headers if isinstance(message.headers, dict) else {}
         name = headers.get("task")
-        if isinstance(name, str) and isinstance(self._tasks.get(name), Job):
+        is_job = isinstance(name, str) and isinstance(self._tasks.get(name), Job)
+        self._window.note(is_job)
+        if is_job:
             wire = Wire.of(message, message.body)
             self.inbox.adopt(message, self.inbox.job_for(wire, message, headers.get("id"), name))
         elif headers.get("eta"):  # Celery widens the prefetch for these.
@@ -79,7 +84,12 @@ class BesideFeed(Feed):
     def wants_inbox(self) -> bool:
         """Whether the broker can send no more, and the next claim will have use for these."""
         waiting = len(self.inbox)
-        return self.budget <= waiting <= self.pace.size - self._stored_ahead
+        return self.budget + self._window.extra <= waiting <= self.pace.size - self._stored_ahead
+
+    @property
+    def _is_quick(self) -> bool:
+        recent = time.monotonic() - self._last_claim < QUICK_SECONDS
+        return recent and self.may_read_ahead and self.pace.size > self.budget
 
     def _room(self) -> int:
         self._passed = [message for message in self._passed if not message.acknowledged]
@@ -104,6 +114,9 @@ class BesideFeed(Feed):
         if (names := {queue.name for queue in self.inbox.queues}) != set(self.queues):
             self.queues, self.hopeful = deque(names), True
         delivered, gated = super().turn(news, poll), self._gated
+        if self._is_amqp and self._window.fit(self.budget, self._is_quick):
+            while gated and len(gated) > self._room():
+                gated.pop()[1].requeue()
         while gated and (self._may_pass() or time.monotonic() - gated[0][0] > MAX_GATE_SECONDS):
             self._pass(gated.popleft()[1])
             delivered = True

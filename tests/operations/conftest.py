@@ -8,7 +8,7 @@ MARKUP = "<img src=x onerror=alert(1)>\x1b[2J"
 
 def fail(site, label, how="raise", **options):
     """A job that fails twice now, and succeeds when it is retried."""
-    result = dispatch(
+    result = site.jobs.dispatch(
         Act.s(label, how, how if how == "raise" else "ok", "ok", data=MARKUP), **options
     )
     site.jobs.process(2, options.get("queue", site.queue))

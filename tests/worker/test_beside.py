@@ -12,7 +12,7 @@ from celery_jobs.runtime import runtime_of
 from celery_jobs.storage import NewJob
 from tests.support import servers
 from tests.support.servers import RabbitMQ
-from tests.support.shop import Act, Once, plain, plain_late
+from tests.support.shop import Act, Once, add, plain, plain_late
 
 STOCK_SENDER = """
 import json, os
@@ -188,3 +188,14 @@ def test_acknowledging_jobs_together_never_covers_a_plain_task(rabbit):
     worker.kill()
     rabbit.worker()
     rabbit.ended("plain")
+
+
+def test_plain_tasks_that_came_in_a_window_for_quick_jobs_go_back(rabbit):
+    dispatch_many(add.s(1, 2).set(ignore_result=True) for _ in range(1000))
+    for n in range(80):
+        plain_late.delay(str(n), "wait:go")
+    rabbit.worker()
+    rabbit.until(lambda: len(rabbit.starts()) == 2 and rabbit.jobs.pending_count() >= 80 - 8)
+    rabbit.open("go")
+    rabbit.ended(*map(str, range(80)))
+    assert len(rabbit.starts()) == 80
