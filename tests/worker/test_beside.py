@@ -195,7 +195,9 @@ def test_plain_tasks_that_came_in_a_window_for_quick_jobs_go_back(rabbit):
     for n in range(80):
         plain_late.delay(str(n), "wait:go")
     rabbit.worker()
-    rabbit.until(lambda: len(rabbit.starts()) == 2 and rabbit.jobs.pending_count() >= 80 - 8)
+    rabbit.until(lambda: len(rabbit.starts()) == 2)
+    time.sleep(1.5)  # Until the broker has sent what it may, and the last Jobs are in the storage.
+    rabbit.until(lambda: rabbit.jobs.pending_count() - rabbit.jobs.storage.count() >= 80 - 16, 5)
     rabbit.open("go")
     rabbit.ended(*map(str, range(80)))
     assert len(rabbit.starts()) == 80
