@@ -12,14 +12,14 @@ FAST = ("Pool", "Taskiq", "PgQueuer")
 
 def backlog_for(name):
     """Enough for about a second or more."""
-    return 40_000 if name.startswith(FAST) else 6_000
+    return 40_000 if name.startswith(FAST) else 8_000
 
 
 def peers(chosen):
     for name in filter(chosen, SYSTEMS):
         with Stage(name) as stage:
             if not name.startswith("Pool"):  # Sending is the same under either pool.
-                yield name, "send one /s", stage.send("send_each", singly := 1500)
+                yield name, "send one /s", stage.send("send_each", singly := 3000)
             else:
                 singly = 0
             if name.startswith("bare"):

@@ -77,6 +77,12 @@ local function finish(ended)
   delete(completed)
 end
 
+local function delete_failed(jobs)
+  for _, job in ipairs(jobs) do leave(job) end
+  delete(jobs)
+  return #jobs
+end
+
 local function cancel_job(job)
   if call('HEXISTS', P .. 'tokens', job.key) == 1 then
     job.cancelled = true

@@ -109,25 +109,17 @@ end
 local doomed = {}
 for _, member in ipairs(members) do
   local job = load(key_of(member))
-  if job.state == 'failed' then
-    leave(job)
-    doomed[#doomed + 1] = job
-  end
+  if job.state == 'failed' then doomed[#doomed + 1] = job end
 end
-delete(doomed)
-return #doomed
+return delete_failed(doomed)
 
 -- name: delete
 local doomed = {}
 for _, wanted in ipairs(request) do
   local job = load(wanted.key)
-  if job and job.failed_at == wanted.failed_at then
-    leave(job)
-    doomed[#doomed + 1] = job
-  end
+  if job and job.failed_at == wanted.failed_at then doomed[#doomed + 1] = job end
 end
-delete(doomed)
-return #doomed
+return delete_failed(doomed)
 
 -- name: count
 local total = 0
