@@ -75,6 +75,7 @@ def run(deployment, options, folder):
         site = fleet.site
         samples = soak(fleet, options.soak) if options.soak else harass(fleet, options, rng)
         found = [("died", one.logs()[-3000:]) for one in fleet.dead_processes()]
+        found += [("hung", logs) for logs in fleet.hung]
         fleet.sender.kill()
         left = settle(site, 5 if options.sabotage else SETTLE_SECONDS)
         failed = {job.args[0] if job.args else job.fail_reason for job in site.jobs.failed()}

@@ -3,6 +3,7 @@
 import re
 import signal
 import sqlite3
+import subprocess
 import time
 from contextlib import closing, suppress
 from pathlib import Path
@@ -41,6 +42,8 @@ class Fleet:
     def __init__(self, deployment, folder, stack, rng, rate):
         self.name, _, pool = deployment.partition("/")
         self._rng, self._rate, self.faults, self._senders = rng, rate, [], 0
+        #: The logs of workers that did not stop when they were told to.
+        self.hung = []
         self.disk = stack.enter_context(closing(Disk()))
         self.sqlite = self.disk.path / "jobs.db" if self.name in ON_SQLITE else None
         kind = next((SERVERS[word] for word in SERVERS if word in self.name), None)
@@ -106,7 +109,13 @@ class Fleet:
         return None if self.sqlite else worker
 
     def deploy(self, worker):
-        worker.stop()
+        try:
+            worker.stop()
+        except subprocess.TimeoutExpired:
+            worker.popen.send_signal(signal.SIGUSR1)  # Celery prints its threads' stacks.
+            time.sleep(1)
+            self.hung.append(worker.logs()[-6000:])
+            return self.kill_worker(worker)
         return 0
 
     def rotate_key(self, worker):
@@ -139,10 +148,10 @@ class Fleet:
                 raise AssertionError("The full disk took 400 MB")
             except QueueUnavailable:
                 time.sleep(LEASE + 1)
-        if self.server:
-            self.server.start()  # It may have given up.
         if "redis" in self.name:
-            self.server.rewrite_files()
+            self.server.recover_from_full_disk()
+        elif self.server:
+            self.server.start()  # It may have given up.
 
     def fail_over(self, worker):
         self.server.fail_over()

@@ -158,9 +158,13 @@ class ReplicatedRedis:
         self.replica.command("REPLICAOF", self.master.host, self.master.port)
         until(lambda: b"master_link_status:up" in self.replica.command("INFO", "replication"), 60)
 
-    def rewrite_files(self):
-        """After a write that was cut short, Redis 7.0 could not read its append-only file."""
+    def recover_from_full_disk(self):
+        """A replica of Redis 7.0 panics, and an append-only file that was cut short is unreadable."""
         import redis
+
+        self.replica.process.kill()
+        shutil.rmtree(self.replica.folder / "appendonlydir")
+        self.start()
 
         def is_done(server):
             state = server.command("INFO", "persistence")
