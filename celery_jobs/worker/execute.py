@@ -81,7 +81,20 @@ def _run(runtime: Runtime, plan: Plan, attempt: Attempt) -> Report:
         spent = attempt.job._replace(attempts=attempt.job.attempts + 1)
         call_failed_hook(task, spent, ending.error, attempt.error or Exception(), *payload[:2])
     attempt.context = None  # It refers back to the attempt, and would keep the payload in memory.
+    if failed or attempt.error:
+        _drop_frames(attempt.error, exception_of(value) if failed else None)
     return (failed, HIDDEN if plan.secret and not failed else value, seconds), ending
+
+
+def _drop_frames(*errors: Any) -> None:
+    """The frames lead back to their errors. Such a cycle holds the payload and some 400 kB of
+    Celery's copy of the traceback until a full collection, which is rare."""
+    waiting, seen = list(errors), set()
+    while waiting:
+        if isinstance(error := waiting.pop(), BaseException) and id(error) not in seen:
+            seen.add(id(error))
+            BaseException.with_traceback(error, None)
+            waiting += [error.__cause__, error.__context__, getattr(error, "exc", None)]
 
 
 def _announce(runtime: Runtime, task: Any, jobs: list[Any]) -> None:

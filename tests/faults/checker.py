@@ -50,7 +50,10 @@ class Ledger:
         deaths = {fault.worker: fault.ended for fault in faults if fault.kind == "kill_worker"}
         setbacks = [f for f in faults if f.worker is None or f.kind in DISABLING]
         for label, first, second in self.repeats():
-            if (death := deaths.get(first.worker)) and first.time < death < second.time:
+            death = deaths.get(first.worker, 0)
+            # One that had long ended was not that worker's any more. A broker has sent it twice.
+            was_over = any(end.time < death - UNSTORED_SECONDS for end in self.ends.get(label, ()))
+            if first.time < death < second.time and not was_over:
                 yield label, second.time - max(f.ended for f in setbacks if f.began < second.time)
 
 

@@ -1,11 +1,14 @@
 """Each way for an attempt to end, on each pool and under `process()`."""
 
+import gc
+import logging
 import time
 
 import pytest
 from celery.exceptions import TaskRevokedError
 
 from celery_jobs import dispatch
+from celery_jobs.lifecycle.attempt import Attempt
 from tests.support.shop import (
     Act,
     Once,
@@ -162,3 +165,19 @@ def test_an_expired_job_is_dropped(anywhere):
         result.get(timeout=30)
     anywhere.gone(result)
     assert anywhere.starts() == []
+
+
+@pytest.mark.parametrize("how", ["raise", "retry", "expected", "reject", "ignore"])
+def test_a_failed_attempt_leaves_nothing_for_the_garbage_collector(site, how, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("celery"), "propagate", False)  # pytest keeps records.
+    monkeypatch.setattr(logging.getLogger("celery"), "handlers", [logging.NullHandler()])
+    site.configure(task_annotations={"act": {"retry_delay": 0}})
+    dispatch(Act.s("job", how))
+    gc.collect()
+    before = sum(type(one) is Attempt for one in gc.get_objects())
+    gc.disable()
+    try:
+        assert site.jobs.process()
+        assert sum(type(one) is Attempt for one in gc.get_objects()) == before
+    finally:
+        gc.enable()
