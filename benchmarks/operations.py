@@ -10,6 +10,7 @@ import time
 from itertools import islice
 
 import psutil
+import psycopg
 from celery import chord
 
 from benchmarks import work
@@ -41,6 +42,14 @@ def fail(job, n):
     return as_failed(job._replace(id=f"failed-{n}"), 3, ERRORS[n % 100 == 0], prunable=False)
 
 
+def await_autovacuum():
+    """It comes within a minute. Until then, counting has to visit each new row."""
+    unseen = "SELECT n_ins_since_vacuum FROM pg_stat_user_tables WHERE relname = 'jobs'"
+    with psycopg.connect(work.SETUP["url"].removeprefix("jobs+"), autocommit=True) as connection:
+        while connection.execute(unseen).fetchone()[0] > 20_000:
+            time.sleep(1)
+
+
 def measure(size):
     app.conf.result_backend = "jobs"
     failures = max(10, size // 10)
@@ -52,6 +61,9 @@ def measure(size):
         if (status := client.get(path).status_code) != 200:
             raise RuntimeError(f"{path} gave {status}")
 
+    yield "status, straight after loading", milliseconds(lambda: overview.queues(runtime))
+    if size > 1000 and work.SETUP["server"] == "PostgreSQL":
+        await_autovacuum()
     yield "pending_count()", milliseconds(jobs.pending_count)
     yield "pending(), first 100", milliseconds(lambda: list(islice(jobs.pending(), 100)))
     yield "failed(), first 100", milliseconds(lambda: list(islice(jobs.failed(), 100)))

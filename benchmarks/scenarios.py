@@ -40,7 +40,7 @@ def idle(chosen):
             stage.start()
             stage.reach(10)
             time.sleep(3.5)
-            yield name, "% of a core", stage.idle_percent(5)
+            yield name, "% of a core", stage.idle_percent(8)
 
 
 WORKLOADS = {

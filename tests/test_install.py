@@ -47,7 +47,7 @@ def test_an_old_style_key_setting_is_not_ignored(site):
         ({"jobs_lease": "soon"}, "jobs_lease is 'soon'"),
         ({"jobs_lease": 0}, "from 1 seconds"),
         ({"jobs_max_payload": "16MB"}, "jobs_max_payload"),
-        ({"jobs_task_failures": -1}, "0 or more"),
+        ({"jobs_task_failures": -1}, "from 0 to"),
         ({"jobs_encryption": "on"}, "use 'read', 'write' or 'require'"),
         ({"jobs_encrypt_tasks": ["a.*"]}, "map task names"),
         ({"jobs_key": {"a": KEY_A}}, "jobs_key is a dict"),

@@ -9,7 +9,7 @@ from contextlib import closing
 import pytest
 
 from celery_jobs import ConfigurationError, QueueUnavailable, dispatch
-from celery_jobs.storage import Demand
+from celery_jobs.storage import Demand, Outcome, open_storage
 from celery_jobs.testing.helpers import claim, job
 from tests.support.shop import Act, add
 
@@ -138,3 +138,13 @@ def test_everyday_operations_do_not_grow_with_the_backlog(site):
             storage.push([job(f"{size}-{n}", **fields) for n in range(size)])
         costs.append(cost())
     assert costs[1] < costs[0] * 2
+
+
+def test_claiming_and_ending_a_large_job_does_not_write_it_again(tmp_path):
+    storage = open_storage(f"sqlite:///{tmp_path}/jobs.db")
+    storage.push([job("large")._replace(message=os.urandom(10**6))])
+    with closing(sqlite3.connect(tmp_path / "jobs.db")) as other:
+        other.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+        [claimed] = claim(storage)
+        storage.finish([Outcome(claimed.claim, "complete")])
+        assert (tmp_path / "jobs.db-wal").stat().st_size < 100_000

@@ -39,6 +39,7 @@ _ROLLED_BACK = (errors.TransactionRollback, errors.DeadlockDetected, errors.Seri
 _NOW = "date_part('epoch', statement_timestamp())"
 #: Reads that a busy worker makes, and whose plan does not depend on their values.
 _PREPARED = ("next_due", "paused")
+_KEYS_IN = re.compile(r"\bkey IN \((\n.*?\n)\)", re.DOTALL)
 _VIEWS = "jobs jobs_by_id due_jobs lined_jobs failed_jobs grouped_jobs prunable_jobs cancelled_jobs"
 
 
@@ -52,6 +53,8 @@ def _statements(schema: str) -> dict[str, str]:
         **{name: f"{schema}.{name}" for name in ("members", "notices", "paused")},
         **dict.fromkeys(_VIEWS.split(), f"{schema}.jobs"),
     )
+    # As a join, the planner may read the whole table to find these few keys.
+    loaded = {name: _KEYS_IN.sub(r"key = ANY (ARRAY(\1))", sql) for name, sql in loaded.items()}
     for name in WAKING:
         loaded[name] = loaded[name].replace(
             "RETURNING queue", f"RETURNING pg_notify('{schema}', queue)"

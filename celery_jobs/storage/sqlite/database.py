@@ -100,6 +100,7 @@ class Database:
                 "journal_mode = WAL",
                 "foreign_keys = ON",
                 "fullfsync = ON",  # Without it, macOS syncs no further than the drive's cache.
+                "secure_delete = FAST",  # Some builds would write each ended job over with zeros.
                 "journal_size_limit = 67108864",
             ):
                 connection.execute(f"PRAGMA {pragma}")

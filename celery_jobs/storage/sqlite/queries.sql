@@ -1,10 +1,11 @@
 -- name: push
 INSERT INTO celery_jobs (
     id, name, queue, priority, message, state, attempts, errors, prunable, error, line, ties,
-    created_at, available_at, deadline, failed_at
+    created_at, available_at, deadline, failed_at, padding
 ) VALUES (
     ?1, ?2, ?3, ?4, ?5, ?6, ?8, ?9, ?10, ?11, ?12, ?13,
-    ?14, ?14 + ?7, CASE ?6 WHEN 'scheduled' THEN ?14 + ?7 END, CASE ?6 WHEN 'failed' THEN ?14 END
+    ?14, ?14 + ?7, CASE ?6 WHEN 'scheduled' THEN ?14 + ?7 END, CASE ?6 WHEN 'failed' THEN ?14 END,
+    CASE WHEN length(?5) > 4000 THEN zeroblob({claim_bytes}) END
 )
 
 -- name: has_work
@@ -37,7 +38,7 @@ ORDER BY priority DESC, key
 LIMIT CASE WHEN EXISTS (SELECT 1 FROM celery_jobs_paused WHERE queue = ?1) THEN 0 ELSE ?3 END
 
 -- name: take
-UPDATE celery_jobs SET state = 'running', token = ?, deadline = ?
+UPDATE celery_jobs SET state = 'running', token = ?, deadline = ?, padding = NULL
 WHERE key IN (SELECT value FROM json_each(?))
 
 -- name: complete

@@ -29,6 +29,9 @@ CREATE TABLE celery_jobs (
     line TEXT,
     ties TEXT NOT NULL,
     errors TEXT NOT NULL,
+    -- As long as what a claim adds to the row. SQLite writes only the changed pages of a row that
+    -- keeps its size, and otherwise all of a large message anew.
+    padding BLOB,
     -- Last, so that reading the other columns never walks a large message.
     message BLOB NOT NULL
 );

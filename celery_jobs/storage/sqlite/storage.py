@@ -39,7 +39,9 @@ _INDEXES = {
     "prunable_jobs": "prunable",
     "cancelled_jobs": "cancelled",
 }
-SQL = queries.load(__package__, "queries.sql") | queries.load(
+#: A claim changes the state, and sets the token and the deadline.
+_CLAIM_ADDS = len("running") - len("ready") + len(new_token()) + 8
+SQL = queries.load(__package__, "queries.sql", claim_bytes=str(_CLAIM_ADDS)) | queries.load(
     queries.__package__,
     "shared.sql",
     jobs="celery_jobs",
