@@ -203,6 +203,9 @@ def test_the_short_way_makes_what_celerys_does(site, key, options, argument):
     site.configure(jobs_key=key)
     observed, short = [], send()
     signals.after_task_publish.connect(observer)
+    vars(site.app.amqp).pop(
+        "send_task_message", None
+    )  # Celery 5.6's keeps an old list of receivers.
     try:
         assert (short, observed) == (send(), [True])
     finally:

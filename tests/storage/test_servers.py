@@ -134,7 +134,8 @@ def test_a_worker_outlasts_a_redis_broker_that_refuses_writes(site, start, refus
     worker = site.configure(broker_url=server.url).worker(pool="solo").ready()
     server.command(*begin.split())
     server.command("CLIENT", "KILL", "TYPE", "normal")
-    site.until(lambda: re.search("consumer: .*Redis is unav", worker.logs()) or not worker.alive)
+    reported = re.compile("(consumer: .*|ConnectionError: )Redis is unavailable").search
+    site.until(lambda: reported(worker.logs()) or not worker.alive)
     server.command(*end.split())
     assert worker.alive, worker.logs()
     assert dispatch(Act.s("job", data=1)).get(timeout=30) == 1

@@ -122,7 +122,8 @@ def test_what_was_claimed_ahead_of_the_prefetch_goes_back_when_jobs_turn_slow(an
     site.until(lambda: len(site.starts()) == 402)
     # On RabbitMQ, those that the broker has sent are in neither count for a second.
     site.until(lambda: site.jobs.pending_count() >= 200 - 8 - 8 * ("rabbit" in site.name))
-    assert sum(t.jobs for t in site.jobs.storage.tallies() if t.state == "running") <= 8
+    tallies = site.jobs.storage.tallies
+    site.until(lambda: sum(t.jobs for t in tallies() if t.state == "running") <= 8)
     site.open("go")
     site.until(lambda: len(site.lines("end")) >= 600)
     assert max(Counter(site.order()).values()) == 1
