@@ -10,6 +10,7 @@ from celery_jobs.encryption import envelope, serializer
 from celery_jobs.errors import ConfigurationError, PayloadTooLarge
 from celery_jobs.flow.ledger import coordinator
 from celery_jobs.lifecycle.attempt import current_attempt
+from celery_jobs.lifecycle.retries import is_job
 from celery_jobs.plugin import CONTENT_TYPE
 from celery_jobs.publish import outbox
 from celery_jobs.publish.outlet import Outlet
@@ -171,8 +172,9 @@ def _under_rules(runtime: Runtime, task: Any, job: NewJob, body: Any, group: str
 def check_chain(runtime: Runtime, steps: Any) -> None:
     """Now, and not once the steps before it have run. Celery lists the last step first."""
     for step in (steps or ())[1:]:
-        if getattr(getattr(runtime.tasks.get(step["task"]), "flow_rules", None), "bulk_size", 0):
-            raise _bulk_has_no_result(step["task"])
+        task: Any = runtime.tasks.get(step["task"])
+        if is_job(task) and task.bulk:
+            raise _bulk_has_no_result(task.name)
 
 
 def _bulk_has_no_result(name: str) -> ConfigurationError:

@@ -5,7 +5,6 @@ A job that runs for more than a moment gets a *shadow* here: a real Celery reque
 """
 
 import logging
-import math
 import os
 import signal
 import time
@@ -82,8 +81,6 @@ class Handle:
         self._read_counts()
         if self._kill_at and now > self._kill_at:
             self.signal(signal.SIGKILL)
-        if not slow_after:
-            self.give_back(math.inf)  # Or one of those could start between this look and the next.
         running = board.entries(RUNNING, DOOMED)
         slow = [entry for entry in running if time.monotonic() - entry.since >= slow_after]
         for claim in self.shadows.keys() - {entry.claim for entry in running}:

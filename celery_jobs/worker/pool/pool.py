@@ -118,6 +118,7 @@ class Pool(BasePool):  # type: ignore[misc]
         with suppress(QueueUnavailable):
             for handle in () if self._claims.down else list(self._handles):
                 if handle.process.is_alive():
+                    handle.give_back(math.inf)  # Or a claimed job could start after this look.
                     handle.supervise(slow_after=0.0)
 
     def _look_after(self, handle: Handle, blameless: bool = False) -> bool:
