@@ -52,7 +52,8 @@ class Ledger:
         for label, first, second in self.repeats():
             death = deaths.get(first.worker, 0)
             # One that had long ended was not that worker's any more. A broker has sent it twice.
-            was_over = any(end.time < death - UNSTORED_SECONDS for end in self.ends.get(label, ()))
+            ends = self.ends.get(label, ())
+            was_over = any(first.time <= end.time < death - UNSTORED_SECONDS for end in ends)
             if first.time < death < second.time and not was_over:
                 yield label, second.time - max(f.ended for f in setbacks if f.began < second.time)
 
