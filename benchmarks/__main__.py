@@ -27,7 +27,7 @@ TARGETS = [
         for n in ("Redis", "RabbitMQ")
     ),
     *((f"prefork, {name}", ONE, f"bare write, {name}", ONE, 0.6) for name in stage.STORAGES),
-    ("prefork, Redis", ONE, "Celery, Redis", ONE, 2),
+    *((f"prefork, {name}", ONE, "Celery, Redis", ONE, 2) for name in stage.STORAGES),
     *((f"Pool, {name}", MANY, "Celery, Redis", ONE, 10) for name in stage.STORAGES),
 ]
 
