@@ -21,6 +21,7 @@ DEFAULTS: dict[str, Any] = {
     "jobs_encrypt_tasks": {},
     "jobs_middleware": (),
     "jobs_async_concurrency": 50,
+    "jobs_scope_headers": ["_schema_name"],
 }
 MODES = ("read", "write", "require")
 
@@ -37,6 +38,7 @@ class Settings:
     encrypt_tasks: Mapping[str, bool]
     middleware: tuple[Any, ...]
     async_concurrency: int
+    scope_headers: tuple[str, ...]
 
     def __repr__(self) -> str:
         return "<Settings>"  # The URL may hold a password.
@@ -66,6 +68,7 @@ class Settings:
             async_concurrency=parsing.integer(
                 "jobs_async_concurrency", given["jobs_async_concurrency"], 1, 500
             ),
+            scope_headers=_header_names(given["jobs_scope_headers"]),
         )
 
 
@@ -127,3 +130,12 @@ def _patterns(value: Any) -> dict[str, bool]:
             f"jobs_encrypt_tasks is {value!r}; map task names or patterns to True or False, "
             "as in {'billing.*': True}"
         ) from None
+
+
+def _header_names(value: Any) -> tuple[str, ...]:
+    names = value.split(",") if isinstance(value, str) else value
+    if not isinstance(names, list | tuple | set) or not all(isinstance(n, str) for n in names):
+        raise ConfigurationError(
+            f"jobs_scope_headers is {value!r}; use a list of header names, as in ['tenant']"
+        )
+    return tuple(sorted({name.strip() for name in names} - {""}))
