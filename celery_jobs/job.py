@@ -167,7 +167,7 @@ class Job(Task):  # type: ignore[misc]
 
     def has_raised_enough(self, errors: str, attempts: int) -> bool:
         """Whether one more unhandled exception, after this history, reaches `max_exceptions`."""
-        limit = self.max_exceptions
+        limit = self.max_exceptions or self.retry_rule.max_crashes
         return limit is not None and history.count_unhandled(errors, attempts) + 1 >= limit
 
     def _retry_unhandled(self, exc: BaseException) -> Any:

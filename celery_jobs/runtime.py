@@ -151,14 +151,18 @@ class Runtime:
             wake()
 
     def known_queues(self) -> list[str]:
-        """The queues that the app's settings and tasks name."""
+        """The queues that the app's settings and tasks name, or that it has sent to."""
+        return list(dict.fromkeys([*self.routed_queues(), *self.app.amqp.queues]))
+
+    def routed_queues(self) -> list[str]:
+        """The queues that the app's own tasks go to."""
         amqp = self.app.amqp
         routed = (
             amqp.router.route({"queue": getattr(task, "queue", None)}, name).get("queue")
             for name, task in self.app.tasks.items()
             if all(isinstance(route, MapRoute) for route in amqp.routes)
         )
-        return list(dict.fromkeys([*(queue.name for queue in routed if queue), *amqp.queues]))
+        return [queue.name for queue in routed if queue]
 
     @property
     def flow_salt(self) -> bytes:

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import time
 from datetime import timedelta
 from itertools import count
 
@@ -49,10 +50,19 @@ def run_out(site, signature):
         ({"backoff": lambda self, attempt, exc: 1 / 0}, [30, 60]),
         ({"max_retries": 1}, [30]),
         ({"max_retries": 1, "max_attempts": 2}, [30]),
-        ({"max_retries": 4, "retry_backoff": 3, "retry_jitter": False}, [3, 6, 12, 24]),
+        ({"max_attempts": 5, "retry_backoff": 3, "retry_jitter": False}, [3, 6, 12, 24]),
+        ({"max_retries": 20}, [30, 60]),
+        ({"max_retries": None}, [30, 60]),
+        ({"retry_kwargs": {"max_retries": 20}}, [30, 60]),
+        ({"max_retries": 3, "autoretry_for": (ValueError,)}, [30, 60, 90]),
+        ({"max_retries": 3, "max_attempts": 4}, [30, 60, 90]),
+        ({"max_retries": 20, "max_exceptions": 4}, [30, 60, 90]),
         ({"retry_backoff": 8, "retry_backoff_max": 10, "retry_jitter": False}, [8, 10]),
         ({"default_retry_delay": 5}, [5, 5]),
-        ({"retry_kwargs": {"max_retries": 3, "countdown": 2}}, [2, 2, 2]),
+        (
+            {"autoretry_for": [Exception], "retry_kwargs": {"max_retries": 3, "countdown": 2}},
+            [2, 2, 2],
+        ),
         ({"autoretry_for": (KeyError,)}, []),
         ({"autoretry_for": (ValueError,)}, [30, 60]),
         ({"dont_autoretry_for": (ValueError,)}, []),
@@ -216,3 +226,33 @@ def test_mypy_checks_signatures_against_handle(tmp_path):
     flagged = {int(line.split(":")[1]) for line in output.splitlines() if ": error:" in line}
     wrong = {n for n, line in enumerate(TYPED.splitlines(), 1) if line.endswith("# wrong")}
     assert flagged == wrong, output
+
+
+def test_max_retries_still_counts_the_retries_that_the_job_asks_for(site):
+    def ask(self):
+        self.retry()
+
+    job = define(max_retries=5, retry_delay=1, handle=ask)
+    assert run_out(site, job.s())[0] == 6
+
+
+def test_max_retries_does_not_repeat_a_crash_either(site):
+    def crash(self):
+        raise MemoryError
+
+    job = define(max_retries=None, handle=crash)
+    assert run_out(site, job.s())[0] == 3
+
+
+def test_a_job_that_expires_after_a_failed_attempt_is_among_the_failed_jobs(site):
+    never_ran = dispatch(Act.s("late"), expires=0.01)
+    time.sleep(0.02)
+    result = dispatch(Act.s("job", "raise", "retry:0.6", "ok"), expires=0.7)
+    site.until(lambda: site.jobs.process() is None or not site.jobs.pending_count())
+    [job] = site.jobs.failed()
+    assert (job.id, site.jobs.get(never_ran.id)) == (result.id, None)
+    assert job.errors[0].type == "ValueError"
+    assert "expired" in job.fail_reason
+    site.jobs.retry_failed(job.id)
+    site.until(lambda: site.jobs.process() is None or not site.jobs.pending_count())
+    assert site.order("end") == ["job"]

@@ -3,6 +3,7 @@
 import hmac
 import json
 import os
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import msgspec
@@ -13,6 +14,9 @@ from celery_jobs.errors import ConfigurationError
 from celery_jobs.flow.ledger import Ledger, transact
 from celery_jobs.lifecycle.typed import encode_other
 from celery_jobs.storage import Coordinator
+
+#: Whose job it is, such as which tenant's: its `jobs_scope_headers`, with their values.
+Scope = tuple[tuple[str, str], ...]
 
 SALT_CELL = "flow-salt"
 _LABEL = envelope.Label(SALT_CELL, "")
@@ -41,10 +45,15 @@ def load_salt(storage: Coordinator, keyring: Keyring) -> bytes:
     return transact(storage, find_or_make, [SALT_CELL])
 
 
-def cell_name(kind: str, owner: str, key: Any, salt: bytes) -> str:
+def scope_of(headers: Mapping[str, Any], names: Iterable[str]) -> Scope:
+    """As text, so that a value reads the same before and after it has been stored."""
+    return tuple((name, str(value)) for name in names if (value := headers.get(name)) is not None)
+
+
+def cell_name(kind: str, owner: str, key: Any, salt: bytes, scope: Scope = ()) -> str:
     try:
         plain = msgspec.to_builtins(key, enc_hook=encode_other, str_keys=True, order="sorted")
-        text = json.dumps([owner, plain], sort_keys=True)
+        text = json.dumps([owner, plain, *scope], sort_keys=True)
     except TypeError as error:
         raise ConfigurationError(
             f"The {kind} key of {owner} cannot be compared across processes ({error}); give the "

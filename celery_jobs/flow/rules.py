@@ -12,7 +12,7 @@ from celery_jobs.errors import ConfigurationError
 from celery_jobs.flow.concurrency import Concurrency
 from celery_jobs.flow.debounce import Debounce
 from celery_jobs.flow.gate import Gate
-from celery_jobs.flow.names import cell_name
+from celery_jobs.flow.names import Scope, cell_name
 from celery_jobs.flow.rule import Rule
 from celery_jobs.flow.throttle import Throttle
 from celery_jobs.flow.unique import Unique
@@ -67,7 +67,7 @@ class Rules:
         return " and ".join(names)
 
     def cells(
-        self, task: Any, args: Sequence[Any], kwargs: dict[str, Any], salt: bytes
+        self, task: Any, args: Sequence[Any], kwargs: dict[str, Any], salt: bytes, scope: Scope
     ) -> dict[str, str]:
         """Key functions get the arguments as the handler would, however they were passed."""
         named: dict[str, Any] = {}
@@ -82,10 +82,18 @@ class Rules:
                 named = {"payload": args[0]}
         return {
             rule.kind: cell_name(
-                rule.kind, rule.name or task.name, _key(task, rule, args, kwargs, named), salt
+                rule.kind,
+                rule.name or task.name,
+                _key(task, rule, args, kwargs, named),
+                salt,
+                scope if self._is_per_scope(rule) else (),
             )
             for rule in self.rules
         }
+
+    def _is_per_scope(self, rule: Rule) -> bool:
+        """Rules under which jobs stand in for each other, or run as one. Limits are fleet-wide."""
+        return isinstance(rule, Unique | Debounce) or bool(self.bulk_size and rule is self.gate)
 
     def apply(self, job: NewJob, cells: dict[str, str], standalone: bool) -> NewJob:
         """Tie and line up a new job. One that is not `standalone` has others waiting for its id."""

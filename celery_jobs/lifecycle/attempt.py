@@ -49,6 +49,8 @@ class Attempt:
     reported: bool = False
     #: An exception that `Job.retry` has given up on, and that autoretry must not try again.
     given_up: BaseException | None = None
+    #: Called with the tracer's state and value, ahead of the receivers of `task_postrun`.
+    before_postrun: Callable[[str | None, Any], None] | None = None
     #: For a bulk Job: the ids that its handler says succeeded.
     succeeded: Container[str] = ()
 

@@ -70,7 +70,8 @@ class JobContext:
         self._callbacks[kind] = callback
 
     def _fire(self, kind: str) -> None:
-        if callback := self._callbacks.get(kind):
+        callback, self._callbacks = self._callbacks.get(kind), {}
+        if callback:
             error = None if self._attempt.reported else self._attempt.error
             call_hook(self.task, callback, self, *([] if kind == "completed" else [error]))
 

@@ -2,13 +2,14 @@
 
 import logging
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
-from celery.exceptions import Retry
+from celery.exceptions import Ignore, Reject, Retry
 from kombu import serialization
 from kombu.utils.encoding import ensure_bytes
 
-from celery_jobs.lifecycle import history
+from celery_jobs.lifecycle import history, postrun
 from celery_jobs.lifecycle.attempt import Attempt, current_attempt
 from celery_jobs.lifecycle.context import call_failed_hook, context
 from celery_jobs.lifecycle.finish import as_failed
@@ -26,20 +27,19 @@ def apply(task: Any, celery_apply: Callable[..., Any], args: Any, options: dict[
     if outer and outer.eager and outer.id == attempt.id and outer.error is not None:
         line = history.entry(outer.error, "", None, unhandled=outer.unhandled)
         attempt.history = history.extend(outer.history, line)
-        _fire(outer, "retry")
+        _conclude(outer, outer.error)
     token = current_attempt.set(attempt)
+    conclude = postrun.early(attempt, partial(_conclude, attempt))
     try:
         result = celery_apply(*args, **options)
-        if attempt.retry_in is None and not attempt.expired:
-            _conclude(attempt, result.result if result.failed() else None)
+        conclude(result.result if result.failed() else None)
         return result
     except Retry as retry:  # Under task_eager_propagates, Celery stops at the first retry.
         if retry.sig is None or retry.sig.id != attempt.id:
             raise
         return retry.sig.apply(throw=True)
     except Exception as error:
-        if attempt.retry_in is None:
-            _conclude(attempt, error)
+        conclude(error)
         raise
     finally:
         current_attempt.reset(token)
@@ -51,7 +51,11 @@ def _fire(attempt: Attempt, kind: str) -> None:
 
 
 def _conclude(attempt: Attempt, error: BaseException | None) -> None:
-    attempt.error = error
+    if attempt.retry_in is not None or attempt.expired:
+        if attempt.retry_in is not None and not attempt.released:
+            _fire(attempt, "retry")
+        return
+    attempt.error = error = None if isinstance(error, Ignore | Reject) else error
     _fire(attempt, "completed" if error is None else "failed")
     if error is not None and attempt.task and attempt.task.has_failed_hook:
         job, request = context().job._record, attempt.request

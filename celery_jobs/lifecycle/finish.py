@@ -9,9 +9,9 @@ from celery_jobs.storage import Claim, NewJob, Outcome, Record
 class Ending(NamedTuple):
     """
     - completed: it succeeded, or a plain task handed over to a new message.
-    - dropped: it was cancelled, or it expired.
+    - dropped: it was cancelled or a duplicate, or it expired before its first attempt.
     - retry, failed: the attempt is spent.
-    - refused: its message cannot be run. It joins the failed jobs with no attempt spent.
+    - refused: it cannot be run, or not any more. It joins the failed jobs with no attempt spent.
     - released: it asked to go back, with no attempt spent (`Release`, `Reject(requeue=True)`).
     - deferred: it began, and was stopped through no fault of its own, as by a cold shutdown.
     - skipped: it never began.
@@ -29,7 +29,7 @@ class Ending(NamedTuple):
         "skipped",
         "parked",
     ]
-    #: One line for the job's history.
+    #: One line for the job's history. For a dropped job, the reason that its result gives.
     error: str = ""
     delay: float = 0.0
     replacement: NewJob | None = None
@@ -45,6 +45,7 @@ class Ending(NamedTuple):
 
 COMPLETED = Ending("completed")
 DROPPED = Ending("dropped")
+DUPLICATE = Ending("dropped", "duplicate of a job that was dispatched before it")
 RELEASED = Ending("released")
 DEFERRED = Ending("deferred")
 PARKED = Ending("parked")

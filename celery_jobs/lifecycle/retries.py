@@ -11,6 +11,7 @@ from celery_jobs import parsing
 from celery_jobs.errors import ConfigurationError
 
 _COUNTS = ("max_attempts", "max_retries", "retry_kwargs['max_retries']")
+DEFAULT_ATTEMPTS = 3
 _WAITS = (
     "retry_delay",
     "backoff",
@@ -44,10 +45,14 @@ FIXED_OPTIONS = {
 @dataclass(frozen=True)
 class RetryRule:
     #: None for no limit.
-    max_attempts: int | None = 3
+    max_attempts: int | None = DEFAULT_ATTEMPTS
     #: A number grows with each attempt; a tuple lists the waits.
     delay: float | tuple[float, ...] = 30.0
     exponential: bool = False
+    #: Whether the limit comes from Celery's `max_retries`, and not from `max_attempts`.
+    from_max_retries: bool = False
+    #: Whether the Job has an `autoretry_for` of its own.
+    autoretries: bool = False
 
     def updated(self, owner: str, options: Mapping[str, Any]) -> "RetryRule":
         """This rule under the options of one class body, decorator call or annotation."""
@@ -61,7 +66,10 @@ class RetryRule:
         if len(set(counts.values())) > 1:
             raise _contradiction(owner, {name: given[name] for name in counts})
         if counts:
-            rule = replace(rule, max_attempts=next(iter(counts.values())))
+            limit, celerys = next(iter(counts.values())), "max_attempts" not in counts
+            rule = replace(rule, max_attempts=limit, from_max_retries=celerys)
+        if "autoretry_for" in given:
+            rule = replace(rule, autoretries=True)
         waits = [name for name in _WAITS if name in given]
         # A curve of one's own may well be built on retry_delay.
         if len(waits) > 1 and waits != ["retry_delay", "backoff"]:
@@ -71,6 +79,12 @@ class RetryRule:
             delay = _delay(f"{owner}.{name}", name, given[name])
             rule = replace(rule, delay=delay, exponential=name == "retry_backoff")
         return rule
+
+    @property
+    def max_crashes(self) -> int | None:
+        """The limit on unhandled exceptions and crashes where `max_attempts` was not meant for
+        them: on a plain task, `max_retries` counts only the retries that its code asks for."""
+        return DEFAULT_ATTEMPTS if self.from_max_retries and not self.autoretries else None
 
     def allows_after(self, attempt: int) -> bool:
         return self.max_attempts is None or attempt < self.max_attempts

@@ -9,6 +9,7 @@ from celery_jobs import parsing, timing
 from celery_jobs.encryption import envelope, serializer
 from celery_jobs.errors import ConfigurationError, PayloadTooLarge
 from celery_jobs.flow.ledger import coordinator
+from celery_jobs.flow.names import scope_of
 from celery_jobs.lifecycle.attempt import current_attempt
 from celery_jobs.lifecycle.retries import is_job
 from celery_jobs.plugin import CONTENT_TYPE
@@ -109,7 +110,7 @@ def send_job(
     wire = wire.routed(exchange, key, properties | job_properties(task), priority)
     for queue in queues:
         job = wire.checked_job(queue, priority, runtime.app)
-        if not place(runtime, task, job, body, wire.headers["group"]):
+        if not place(runtime, task, job, body, wire.headers):
             return  # The broker copies it to the other queues.
 
 
@@ -118,11 +119,11 @@ def job_properties(task: Any) -> dict[str, Any]:
     return {MAX_ATTEMPTS_PROPERTY: task.max_attempts, RULES_PROPERTY: task.flow_rules and True}
 
 
-def place(runtime: Runtime, task: Any, job: NewJob, body: Any, group: str | None) -> bool:
+def place(runtime: Runtime, task: Any, job: NewJob, body: Any, headers: dict[str, Any]) -> bool:
     """Return whether it goes to the storage, and not to the broker."""
     storage = _storage(runtime)
     if task.flow_rules:
-        job = _under_rules(runtime, task, job, body, group)
+        job = _under_rules(runtime, task, job, body, headers)
     elif runtime.broker is Broker.OTHER and _takes_the_broker(runtime, task, job):
         outbox.put(runtime, Outlet.of(runtime), job)
         return False
@@ -157,14 +158,17 @@ def _takes_the_broker(runtime: Runtime, task: Any, job: NewJob) -> bool:
     return task.max_attempts != 1 and not (pile and pile.storage) and bool(queue and queue.durable)
 
 
-def _under_rules(runtime: Runtime, task: Any, job: NewJob, body: Any, group: str | None) -> NewJob:
+def _under_rules(
+    runtime: Runtime, task: Any, job: NewJob, body: Any, headers: dict[str, Any]
+) -> NewJob:
     rules, (args, kwargs, canvas) = task.flow_rules, body
     coordinator(_storage(runtime), f"{task.name}'s {rules.features}")
     followed = any(canvas.get(part) for part in ("chain", "chord", "callbacks"))
     if rules.bulk_size and (followed or canvas.get("errbacks")):
         raise _bulk_has_no_result(task.name)
-    cells = rules.cells(task, args, kwargs, runtime.flow_salt)
-    standalone = not (followed or group or _continues_a_canvas(job.id))
+    scope = scope_of(headers, runtime.settings.scope_headers)
+    cells = rules.cells(task, args, kwargs, runtime.flow_salt, scope)
+    standalone = not (followed or headers.get("group") or _continues_a_canvas(job.id))
     tied: NewJob = rules.apply(job, cells, standalone)
     return tied
 

@@ -1,5 +1,6 @@
 """Where the publish step puts a job: stored at once, or kept back to be stored with others."""
 
+import logging
 import pickle
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
@@ -13,6 +14,8 @@ from celery_jobs.flow.ledger import coordinator
 from celery_jobs.lifecycle.attempt import Attempt, current_attempt, outlast_outage
 from celery_jobs.runtime import Runtime
 from celery_jobs.storage import NewJob
+
+logger = logging.getLogger(__name__)
 
 CHUNK_JOBS = 1000
 CHUNK_BYTES = 8 * 1024 * 1024
@@ -78,7 +81,10 @@ class Pile:
 
     def store(self) -> None:
         for target, chunk in self.chunks():
-            self.duplicates |= push(self._runtimes[target], target, chunk)
+            found = push(self._runtimes[target], target, chunk)
+            self.duplicates |= found
+            if self.on_commit:
+                _end_duplicates(self._runtimes[target], chunk, found)
 
     def close(self) -> None:
         if self.on_commit:
@@ -95,7 +101,18 @@ def put(runtime: Runtime, target: Target, job: NewJob) -> None:
     if pile := _pile.get():
         pile.add(runtime, target, job)
     else:
-        push(runtime, target, [job])
+        _end_duplicates(runtime, [job], push(runtime, target, [job]))
+
+
+def _end_duplicates(runtime: Runtime, jobs: Sequence[NewJob], twins: dict[str, str]) -> None:
+    """For jobs whose sender holds their own ids, and may be waiting for their results."""
+    for job in jobs:
+        if twins.get(job.id, job.id) != job.id and not runtime.tasks[job.name].ignore_result:
+            backend = runtime.tasks[job.name].backend
+            try:
+                backend.mark_as_revoked(job.id, f"duplicate of {twins[job.id]}")
+            except Exception:  # The dispatch itself has succeeded.
+                logger.exception("The result backend did not take the end of %s", job.id)
 
 
 def push(runtime: Runtime, target: Target, jobs: Sequence[NewJob]) -> dict[str, str]:

@@ -152,7 +152,7 @@ class ShortWay:
             return None
         state: Any = "scheduled" if delay else "ready"
         job = NewJob(id, task.name, route.queue, route.priority, packed, state, float(delay))
-        message.place(runtime, task, job, body, None)
+        message.place(runtime, task, job, body, headers)
         result = object.__new__(self._result)
         result.id, result.backend, result._ignored = id, task.backend, task.ignore_result
         return result

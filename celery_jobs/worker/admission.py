@@ -7,12 +7,12 @@ from celery_jobs.flow import engine, membership
 from celery_jobs.flow.ledger import coordinator
 from celery_jobs.flow.rule import Entrant
 from celery_jobs.lifecycle.attempt import outlast_outage
-from celery_jobs.lifecycle.finish import DROPPED, PARKED, SKIPPED, Ending
+from celery_jobs.lifecycle.finish import DROPPED, DUPLICATE, PARKED, SKIPPED, Ending
 from celery_jobs.runtime import Runtime
 from celery_jobs.transport.pace import CLAIM_SECONDS
 from celery_jobs.worker.order import Member, Plan
 
-_LATE = {"duplicate": DROPPED, "waiting": PARKED}
+_LATE = {"duplicate": DUPLICATE, "waiting": PARKED}
 
 
 def turn_away(runtime: Runtime, task: Any, plan: Plan) -> dict[int, Ending]:
@@ -53,7 +53,8 @@ def _apply_rules(runtime: Runtime, task: Any, plan: Plan) -> dict[int, Ending]:
     rules, stopped, entrants = getattr(task, "flow_rules", None), {}, []
 
     def cells(member: Member) -> Any:
-        return rules.cells(task, member.args, member.kwargs, runtime.flow_salt) if rules else {}
+        salt = runtime.flow_salt
+        return rules.cells(task, member.args, member.kwargs, salt, member.scope) if rules else {}
 
     shared = cells(plan.members[0])
     for member in plan.members:

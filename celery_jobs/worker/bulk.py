@@ -9,6 +9,7 @@ from celery.exceptions import Ignore
 
 from celery_jobs import timing
 from celery_jobs.errors import WrongArguments
+from celery_jobs.flow.names import Scope
 from celery_jobs.lifecycle import history
 from celery_jobs.lifecycle.attempt import Attempt
 from celery_jobs.lifecycle.context import call_failed_hook
@@ -32,7 +33,9 @@ from celery_jobs.worker.order import Member, Plan
 logger = logging.getLogger(__name__)
 
 
-def read(runtime: Runtime, members: Sequence[Member], secret: bool) -> dict[int, Ending]:
+def read(
+    runtime: Runtime, members: Sequence[Member], secret: bool, scope: Scope
+) -> dict[int, Ending]:
     """Read the messages that are still unread. Return, by key, those that cannot join the call.
 
     They go back to the queue, and are dealt with when they come on their own.
@@ -47,7 +50,8 @@ def read(runtime: Runtime, members: Sequence[Member], secret: bool) -> dict[int,
             )
             try:
                 intake.admit(message, delivery, runtime.tasks)
-                fits = delivery.secret <= secret and not timing.has_expired(message.headers)
+                alike = delivery.secret <= secret and delivery.scope == scope
+                fits = alike and not timing.has_expired(message.headers)
             except Exception:
                 fits = False
             if fits:
@@ -62,6 +66,7 @@ class Call:
         self._task, self._plan, self._endings = task, plan, stopped
         self._keyring = runtime.settings.keyring if plan.secret else None
         self._members: list[Member] = []
+        self._misfits: list[tuple[Member, Abort]] = []
         self.payloads: dict[str, Any] = {}
         for member in sorted(plan.members, key=lambda one: (-one.job.priority, one.job.key)):
             if member.job.key not in stopped:
@@ -70,9 +75,11 @@ class Call:
                     self.payloads[member.job.id] = task.arguments.load_payload(payload)
                     self._members.append(member)
                 except (WrongArguments, ValueError) as error:
-                    self._fail(member, Abort(f"Its payload does not fit the handler: {error}"), "")
-            elif stopped[member.job.key] is DROPPED and not member.ignores_result:
-                task.backend.mark_as_revoked(member.job.id, "revoked")
+                    self._misfits.append(
+                        (member, Abort(f"Its payload does not fit the handler: {error}"))
+                    )
+            elif (stop := stopped[member.job.key]).kind == "dropped" and not member.ignores_result:
+                task.backend.mark_as_revoked(member.job.id, stop.error or "revoked")
 
     @property
     def running(self) -> list[Record]:
@@ -85,6 +92,8 @@ class Call:
         return next((kind for kind in ("failed", "retry", "completed") if kind in kinds), "")
 
     def ending(self, attempt: Attempt | None = None, exc: BaseException | None = None) -> Ending:
+        for member, error in self._misfits:
+            self._fail(member, error, "")
         if attempt:
             self._end_all(attempt, exc)
         return self._endings[self._plan.members[0].job.key]._replace(members=self._endings)

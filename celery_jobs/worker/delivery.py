@@ -6,6 +6,7 @@ from typing import Any
 
 from celery_jobs import events
 from celery_jobs.flow.engine import Finished
+from celery_jobs.flow.names import Scope
 from celery_jobs.flow.rules import Rules
 from celery_jobs.job import Job
 from celery_jobs.lifecycle import history
@@ -34,6 +35,8 @@ class Delivery:
     runs_once = False
     #: Its args, kwargs and canvas, once the intake has read them.
     payload: Any = None
+    #: The values of its `jobs_scope_headers`. Set for a Job with flow rules.
+    scope: Scope = ()
     #: None where the storage does not hold it.
     job: Record | None = None
 
@@ -52,9 +55,9 @@ class Delivery:
         """What Celery's request is to call in place of these."""
         raise NotImplementedError
 
-    def error(self, exc: BaseException, trace: str | None = None) -> str:
+    def error(self, exc: BaseException, trace: str | None = None, unhandled: bool = False) -> str:
         keyring = self.runtime.settings.keyring if self.secret else None
-        return history.entry(exc, str(self.id), keyring, trace)
+        return history.entry(exc, str(self.id), keyring, trace, unhandled=unhandled)
 
     def hand_over(self) -> None:
         """It is going to the pool."""

@@ -2,6 +2,8 @@
 
 import logging
 import pickle
+import traceback
+from functools import partial
 from typing import Any
 
 from billiard.einfo import ExceptionInfo, ExceptionWithTraceback
@@ -11,7 +13,7 @@ from celery.utils.serialization import UnpickleableExceptionWrapper
 from celery_jobs import events
 from celery_jobs.encryption.redaction import HIDDEN
 from celery_jobs.job import Job
-from celery_jobs.lifecycle import history
+from celery_jobs.lifecycle import history, postrun
 from celery_jobs.lifecycle.attempt import Attempt, current_attempt
 from celery_jobs.lifecycle.context import call_failed_hook
 from celery_jobs.lifecycle.finish import COMPLETED, DROPPED, RELEASED, Ending
@@ -56,7 +58,7 @@ def _run(runtime: Runtime, plan: Plan, attempt: Attempt) -> Report:
         raise WorkerLostError("Its worker died or was stopped while running it")
     call = None
     if plan.members:
-        if unfit := bulk.read(runtime, plan.members, plan.secret):
+        if unfit := bulk.read(runtime, plan.members, plan.secret, plan.members[0].scope):
             plan.members = tuple(one for one in plan.members if one.job.key not in unfit)
         stopped = admission.turn_away(runtime, task, plan)
         if getattr(task, "bulk", False):
@@ -68,22 +70,38 @@ def _run(runtime: Runtime, plan: Plan, attempt: Attempt) -> Report:
             return None, next(iter(stopped.values()))
     if job and isinstance(task, Job) and runtime.audience.wants(events.job_processing):
         _announce(runtime, task, call.running if call else [job])
+    conclude = partial(_conclude, runtime, task, attempt, call, payload)
+    conclusion = postrun.early(attempt, conclude) if isinstance(task, Job) else conclude
     failed, value, seconds = plan.trace(plan.name, plan.id, request, payload, None, None, app=app)
+    ending = conclusion(exc := exception_of(value) if failed else None)
+    # These refer back to the attempt, and would keep the payload in memory.
+    attempt.context = attempt.before_postrun = None
+    if failed or attempt.error:
+        _drop_frames(attempt.error, exc)
+    return (failed, HIDDEN if plan.secret and not failed else value, seconds), ending
+
+
+def _conclude(
+    runtime: Runtime,
+    task: Any,
+    attempt: Attempt,
+    call: bulk.Call | None,
+    payload: Any,
+    exc: BaseException | None,
+) -> Ending | None:
+    """Judge how the attempt ended, and call the Job's hooks for that."""
     if call:
-        ending = call.ending(attempt, exception_of(value) if failed else None)
-    elif failed or attempt.retry_in is not None:
-        ending = _ending(runtime, task, attempt, value if failed else None)
+        ending = call.ending(attempt, exc)
+    elif exc is not None or attempt.retry_in is not None:
+        ending = _ending(runtime, task, attempt, exc)
     else:
         ending = None
-    if attempt.context and (attempt.returned or failed):
+    if attempt.context and (attempt.returned or exc is not None):
         attempt.context._fire(call.kind if call else ending.kind if ending else "completed")
     if ending and ending.kind == "failed" and isinstance(task, Job) and attempt.job and not call:
         spent = attempt.job._replace(attempts=attempt.job.attempts + 1)
         call_failed_hook(task, spent, ending.error, attempt.error or Exception(), *payload[:2])
-    attempt.context = None  # It refers back to the attempt, and would keep the payload in memory.
-    if failed or attempt.error:
-        _drop_frames(attempt.error, exception_of(value) if failed else None)
-    return (failed, HIDDEN if plan.secret and not failed else value, seconds), ending
+    return ending
 
 
 def _drop_frames(*errors: Any) -> None:
@@ -103,8 +121,7 @@ def _announce(runtime: Runtime, task: Any, jobs: list[Any]) -> None:
         runtime.audience.send(events.job_processing, task, fields.copy)
 
 
-def _ending(runtime: Runtime, task: Any, attempt: Attempt, info: Any) -> Ending:
-    exc = info and exception_of(info)
+def _ending(runtime: Runtime, task: Any, attempt: Attempt, exc: Any) -> Ending:
     if attempt.released and attempt.retry_in is not None:
         return RELEASED._replace(delay=attempt.retry_in)
     if isinstance(exc, Reject):
@@ -115,7 +132,8 @@ def _ending(runtime: Runtime, task: Any, attempt: Attempt, info: Any) -> Ending:
         return DROPPED if attempt.expired else COMPLETED
     error = attempt.error = exc if attempt.error is None else attempt.error
     keyring = runtime.settings.keyring if attempt.secret else None
-    trace = info.traceback if info and not error.__traceback__ else None
+    never_raised = exc is not None and not error.__traceback__  # As with `retry(exc=Error())`.
+    trace = "".join(traceback.format_exception(exc)) if never_raised else None
     line = history.entry(error, str(attempt.id), keyring, trace, unhandled=attempt.unhandled)
     if attempt.retry_in is not None:
         return Ending("retry", line, attempt.retry_in, attempt.replacement)

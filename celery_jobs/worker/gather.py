@@ -1,6 +1,8 @@
 """Claims the other jobs of a bulk call, in the process that holds the claims."""
 
 from collections import deque
+from collections.abc import Collection
+from itertools import islice
 from typing import Any
 
 from celery.worker import state
@@ -8,19 +10,29 @@ from celery.worker import state
 from celery_jobs import timing
 from celery_jobs.errors import QueueUnavailable
 from celery_jobs.flow import engine
+from celery_jobs.flow.gate import Gate
 from celery_jobs.flow.ledger import Ledger, coordinator, transact
-from celery_jobs.flow.names import cell_name
+from celery_jobs.flow.names import cell_name, scope_of
 from celery_jobs.flow.rule import Entrant, Refusal
 from celery_jobs.lifecycle.finish import SKIPPED
 from celery_jobs.runtime import Runtime
-from celery_jobs.storage import Change, Outcome, Record, Wake
+from celery_jobs.storage import Change, Listable, Outcome, Record, Wake
 from celery_jobs.storage.records import MAX_PRIORITY
 from celery_jobs.transport.message import StoredMessage
 from celery_jobs.worker.delivery import StoredDelivery
 
 
-def gate_line(runtime: Runtime, task: Any) -> str:
-    return cell_name("gate", task.name, None, runtime.flow_salt)
+def gate_lines(runtime: Runtime, names: Collection[str], queue: str) -> list[str]:
+    """The lines in which these Jobs wait for their gates. A bulk Job has one for each scope."""
+    lines = {cell_name(Gate.kind, name, None, runtime.flow_salt) for name in names}
+    if isinstance(storage := runtime.storage, Listable):
+        waiting = storage.pending(queue, ("blocked", "scheduled"))
+        lines |= {job.line for job in waiting if job.line and job.name in names}
+    return sorted(line for line in lines if line.startswith(Gate.kind))
+
+
+def _gate_line(leader: StoredDelivery) -> str:
+    return cell_name(Gate.kind, leader.name, None, leader.runtime.flow_salt, leader.scope)
 
 
 def gather(
@@ -36,9 +48,10 @@ def gather(
     job, claims, rules = leader.job, leader.claims, leader.task.flow_rules
     coordinator(claims.storage, f"{job.name}'s bulk option")
     size = min(rules.bulk_size, limit or rules.bulk_size)
-    hand = [job, *_same_kind(job, nearby, size - 1)]
+    hand = [job]
     try:
         with claims.contact():
+            hand += _same_kind(leader, nearby, size - 1)
             leaving = _fill(leader, hand, size)
     except QueueUnavailable:
         for one in hand:
@@ -56,9 +69,11 @@ def gather(
 def _fill(leader: StoredDelivery, hand: list[Record], size: int) -> list[Record]:
     """Add to `hand`, and return those of it that have been put back in the line."""
     job, claims = leader.job, leader.claims
-    storage, line = coordinator(claims.storage, "bulk"), gate_line(leader.runtime, leader.task)
+    storage, line = coordinator(claims.storage, "bulk"), _gate_line(leader)
     if job.line != line and len(hand) < size:
         hand += _from_the_queue(leader, size - len(hand))
+    if job.line and job.line != line:  # The scope headers have changed since it lined up.
+        storage.commit(Change(wakes=[Wake(job.line, job.queue, size)]))
     opened = float("inf") if leader.forced else _pass_gate(leader, line, hand)
     if opened is None:
         return hand
@@ -83,8 +98,19 @@ def may_be_stopped(headers: dict[str, Any]) -> bool:
     return bool(timing.has_expired(headers) or (state.revoked_stamps and headers.get("stamps")))
 
 
-def _same_kind(job: Record, nearby: deque[Record], most: int) -> list[Record]:
-    found = [one for one in nearby if one[2:4] == job[2:4]][:most]
+def _can_join(leader: StoredDelivery, job: Record, line: str) -> bool:
+    """A first sorting, which spares most jobs a look at their message. `bulk.read` decides."""
+    if (job.name, job.queue) != (leader.job.name, leader.job.queue):
+        return False
+    names = leader.runtime.settings.scope_headers
+    return job.line == line or (
+        scope_of(StoredMessage(job, leader.claims).headers, names) == leader.scope
+    )
+
+
+def _same_kind(leader: StoredDelivery, nearby: deque[Record], most: int) -> list[Record]:
+    line = _gate_line(leader)
+    found = list(islice((one for one in nearby if _can_join(leader, one, line)), most))
     for one in found:
         nearby.remove(one)
     return found
@@ -92,12 +118,13 @@ def _same_kind(job: Record, nearby: deque[Record], most: int) -> list[Record]:
 
 def _from_the_queue(leader: StoredDelivery, most: int) -> list[Record]:
     """Jobs whose sender did not know them as bulk ones stand in the queue, not in the line."""
-    claims, job = leader.claims, leader.job
-    ahead = claims.take([job.queue], most, -MAX_PRIORITY, reap=False)
-    for other in ahead:
-        if other.name != job.name:
+    claims, line, found = leader.claims, _gate_line(leader), []
+    for other in claims.take([leader.job.queue], most, -MAX_PRIORITY, reap=False):
+        if _can_join(leader, other, line):
+            found.append(other)
+        else:
             claims.settle(Outcome(other.claim, "release"))
-    return [one for one in ahead if one.name == job.name]
+    return found
 
 
 def _pass_gate(leader: StoredDelivery, line: str, hand: list[Record]) -> float | None:

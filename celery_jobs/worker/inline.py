@@ -17,15 +17,16 @@ from celery_jobs import events
 from celery_jobs.flow.ledger import coordinator
 from celery_jobs.lifecycle.finish import COMPLETED
 from celery_jobs.runtime import Broker, Runtime
-from celery_jobs.storage import Listable, Record
+from celery_jobs.storage import Record
 from celery_jobs.storage.records import MAX_PRIORITY
 from celery_jobs.transport.claims import Claims
 from celery_jobs.transport.message import StoredMessage
 from celery_jobs.worker import intake, request, startup
 from celery_jobs.worker.delivery import Delivery, StoredDelivery
-from celery_jobs.worker.gather import gate_line
+from celery_jobs.worker.gather import gate_lines
 from celery_jobs.worker.pull import Pull
 from celery_jobs.worker.reception import Reception
+from celery_jobs.worker.strays import Strays
 
 
 def process(
@@ -53,12 +54,13 @@ class Inline:
         self.claims = Claims(runtime.storage, settings.lease, settings.task_failures)
         self.queues: deque[str] = deque()
         self._reception = Reception(runtime.tasks)
+        self._strays = Strays(runtime, self.claims)
         self._nearby: deque[Record] = deque()
         self._forced = self._force_gates() if force else iter(())
         self._fresh = True
         self._brokers_turn = False
         beside = runtime.broker is not Broker.STORAGE and not runtime.is_eager
-        self._pull = Pull(runtime, self.claims) if beside else None
+        self._pull = Pull(runtime, self.claims, self._strays) if beside else None
 
     def __enter__(self) -> "Inline":
         return self
@@ -71,11 +73,9 @@ class Inline:
             self._report_empty()
 
     def _find_queues(self) -> None:
-        storage = self.claims.storage
         names = self._given
         if names is None:
-            stored = storage.queues() if isinstance(storage, Listable) else ()
-            names = [*self._runtime.known_queues(), *stored]
+            names = self._strays.find_queues()
         self.queues = deque(dict.fromkeys(names))
 
     def step(self, limit: int | None = None) -> int | None:
@@ -85,9 +85,11 @@ class Inline:
         found = self._next()
         if found is None:
             self._fresh = True
+            self._strays.put_back()
             self._report_empty(True)
             return None
         message, delivery = found
+        self._strays.put_back()  # Not to keep them from their own workers while this job runs.
         ran = run_inline(message, delivery, self._reception, self._nearby, limit)
         self._progress = ran > 0
         return ran
@@ -111,9 +113,14 @@ class Inline:
 
     def _claim(self, min_priority: int) -> tuple[Any, Delivery] | None:
         self.queues.rotate(-1)
-        jobs = self.claims.take(list(self.queues), 1, min_priority, reap=self._fresh)
+        while jobs := self.claims.take(list(self.queues), 1, min_priority, reap=self._fresh):
+            self._fresh = False
+            if not self._strays.passes_over(jobs[0]):
+                return self._stored(jobs[0])
+            if self._strays.has_seen_enough(jobs[0].queue):
+                self.queues.remove(jobs[0].queue)
         self._fresh = False
-        return self._stored(jobs[0]) if jobs else None
+        return None
 
     def _stored(self, job: Record) -> tuple[Any, Delivery]:
         message = StoredMessage(job, self.claims)
@@ -126,17 +133,18 @@ class Inline:
         return job and self._stored(job)
 
     def _force_gates(self) -> Iterator[Record]:
-        for task in startup.own_jobs(self._runtime.app):
-            if task.flow_rules and task.flow_rules.gate:
-                storage = coordinator(self.claims.storage, "A gate")
-                line = gate_line(self._runtime, task)
-                for queue in set(self.queues) - storage.paused():
-                    self._progress = True  # Until another rule holds the line back.
-                    while self._progress and (
-                        jobs := storage.claim_line(line, queue, 1, self.claims.lease)
-                    ):
-                        self.claims.hold(jobs)
-                        yield jobs[0]
+        jobs = startup.own_jobs(self._runtime.app)
+        if not (gated := {job.name for job in jobs if job.flow_rules and job.flow_rules.gate}):
+            return
+        storage = coordinator(self.claims.storage, "A gate")
+        for queue in set(self.queues) - storage.paused():
+            for line in gate_lines(self._runtime, gated, queue):
+                self._progress = True  # Until another rule holds the line back.
+                while self._progress and (
+                    claimed := storage.claim_line(line, queue, 1, self.claims.lease)
+                ):
+                    self.claims.hold(claimed)
+                    yield claimed[0]
 
     def _report_empty(self, drained: bool = False) -> None:
         claims, audience = self.claims, self._runtime.audience

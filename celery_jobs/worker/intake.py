@@ -11,6 +11,7 @@ from celery.worker import state
 from celery_jobs.encryption import serializer
 from celery_jobs.encryption.redaction import HIDDEN
 from celery_jobs.errors import UnknownTask, UnreadableMessage
+from celery_jobs.flow.names import scope_of
 from celery_jobs.job import Job
 from celery_jobs.lifecycle.context import call_failed_hook
 from celery_jobs.lifecycle.finish import Ending
@@ -74,6 +75,7 @@ def admit(message: Any, delivery: Delivery, known: Container[str]) -> None:
             alone = not (headers.get("group") or any(canvas.get(part) for part in _CANVAS))
             delivery.late = first_time and alone and not message.properties.get(RULES_PROPERTY)
             delivery.ignores_result = headers.get("ignore_result")
+            delivery.scope = scope_of(headers, runtime.settings.scope_headers)
     else:
         delivery.history = take_history(headers)
     message.delivery = delivery

@@ -5,6 +5,7 @@ from typing import Any
 from celery.worker import state
 from msgspec import Struct, structs
 
+from celery_jobs.flow.names import Scope
 from celery_jobs.lifecycle.finish import DROPPED, SKIPPED, Ending
 from celery_jobs.storage import Record
 from celery_jobs.worker.delivery import Delivery, StoredDelivery
@@ -22,11 +23,12 @@ class Member(Struct):
     #: Whether its sender did not know its flow rules.
     late: bool = False
     ignores_result: bool = False
+    scope: Scope = ()
 
     def take_from(self, one: StoredDelivery) -> None:
         self.args, self.kwargs, _ = one.payload
         ignores = one.task.ignore_result if one.ignores_result is None else one.ignores_result
-        self.late, self.ignores_result = one.late, bool(ignores)
+        self.late, self.ignores_result, self.scope = one.late, bool(ignores), one.scope
 
     def __reduce__(self) -> tuple[Any, ...]:
         if self.args is None:

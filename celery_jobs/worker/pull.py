@@ -11,18 +11,19 @@ from celery_jobs.runtime import Runtime
 from celery_jobs.transport.claims import Claims
 from celery_jobs.worker.delivery import BrokerDelivery, Delivery
 from celery_jobs.worker.inbox import Inbox
+from celery_jobs.worker.strays import LOOK_AHEAD, Strays
 
 ADOPTED = "adopted"
 
 
 class Pull:
-    def __init__(self, runtime: Runtime, claims: Claims) -> None:
-        self._runtime, self._inbox = runtime, Inbox(runtime, claims)
+    def __init__(self, runtime: Runtime, claims: Claims, strays: Strays) -> None:
+        self._runtime, self._inbox, self._strays = runtime, Inbox(runtime, claims), strays
         self._resources = ExitStack()
         self._connection: Any = None
         self._declared: dict[str, Any] = {}
-        #: Plain tasks whose eta is still to come. They go back when the broker has no others.
-        self._early: list[Any] = []
+        #: Strays, and plain tasks whose eta is to come. They go back when the broker has no others.
+        self._passed: list[Any] = []
 
     def get(self, names: Sequence[str]) -> tuple[Any, Delivery] | str | None:
         """A plain task; ADOPTED after moving a Job into the storage; None if there is neither."""
@@ -48,20 +49,26 @@ class Pull:
         self._inbox.queues = [self._declared[name]]
         while message := self._declared[name].get(accept=self._runtime.accept):
             delivery = BrokerDelivery(message, self._runtime, self._inbox)
-            if isinstance(app.tasks.get(_name_of(message, delivery)), Job):
+            task_name = _name_of(message, delivery)
+            if self._strays.is_one(name, task_name):
+                self._passed.append(message)
+                if len(self._passed) >= LOOK_AHEAD:
+                    return None
+                continue
+            if isinstance(app.tasks.get(task_name), Job):
                 self._inbox.adopt(message, delivery.new_job())
                 self._inbox.store()
                 return ADOPTED
             with suppress(ValueError, KeyError):
                 if timing.seconds_until(message.headers["eta"], app):
-                    self._early.append(message)
+                    self._passed.append(message)
                     continue
             return message, delivery
         return None
 
     def _put_back(self) -> None:
-        while self._early:
-            self._early.pop().requeue()
+        while self._passed:
+            self._passed.pop().requeue()
 
     def close(self) -> None:
         try:
@@ -73,7 +80,7 @@ class Pull:
             self._reset()
 
     def _reset(self) -> None:
-        self._connection, self._declared, self._early = None, {}, []
+        self._connection, self._declared, self._passed = None, {}, []
         self._inbox = Inbox(self._runtime, self._inbox.claims)
         self._resources.close()
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from billiard.einfo import ExceptionInfo
 from celery import signals
-from celery.exceptions import Reject, Retry, TimeLimitExceeded
+from celery.exceptions import Reject, Retry, TaskRevokedError, TimeLimitExceeded
 from celery.worker import state
 from celery.worker.request import Request as CeleryRequest
 from kombu.utils.imports import symbol_by_name
@@ -91,7 +91,7 @@ class Request(CeleryRequest):  # type: ignore[misc]
         elif traced is None:
             assert ending
             if ending.kind == "dropped" and not ending.members:
-                self._announce_revoked("revoked", False, None, False)
+                self._announce_revoked(ending.error or "revoked", False, None, False)
             state.task_ready(self)
             self._end(ending)
         elif ending is None:
@@ -106,12 +106,13 @@ class Request(CeleryRequest):  # type: ignore[misc]
     def _errored(self, info: Any, tell: Callable[[], None] | None = None) -> None:
         """A dead child, a time limit, or an error outside the task's own code."""
         exc, task, delivery = exception_of(info), self.task, self.delivery
-        ending = Ending("failed", delivery.error(exc, info.traceback))
         job = delivery.job if isinstance(task, Job) and not delivery.ended else None
+        counts = bool(job and task.retry_rule.max_crashes and not task.max_exceptions)
+        ending = Ending("failed", delivery.error(exc, info.traceback, unhandled=counts))
         if state.should_terminate is not None and state.should_terminate is not False:
             ending = DEFERRED
         elif job:
-            ending = self._crash = after_failure(task, job, exc, ending.error)
+            ending = self._crash = after_failure(task, job, exc, ending.error, counts)
         delivery.hold()
         self._tell(tell or (lambda: self.on_failure(info)))
         ending = self._by_celerys_rules(ending, exc)
@@ -120,11 +121,11 @@ class Request(CeleryRequest):  # type: ignore[misc]
             call_failed_hook(task, spent, ending.error, exc, self.args, self.kwargs)
         if job and ending.kind in ("retry", "failed") and isinstance(delivery, StoredDelivery):
             followers = list(map(member_of, delivery.followers))
-            members = bulk.read(delivery.runtime, followers, delivery.secret)
+            members = bulk.read(delivery.runtime, followers, delivery.secret, delivery.scope)
             for one, member in zip(delivery.followers, followers, strict=True):
                 if one.job.key not in members:
-                    line = one.error(exc, "")
-                    members[one.job.key] = bulk.fail_member(task, member, exc, line, False)
+                    line = one.error(exc, "", unhandled=counts)
+                    members[one.job.key] = bulk.fail_member(task, member, exc, line, counts)
             ending = ending._replace(members=members)
         self._end(ending)
 
@@ -194,10 +195,18 @@ class Request(CeleryRequest):  # type: ignore[misc]
 
     # Revoked, expired, or stopped by a cold shutdown
 
-    def _announce_revoked(self, *args: Any) -> None:
-        self._tell(super()._announce_revoked, *args)
+    def _announce_revoked(self, reason: str, terminated: bool, signum: Any, expired: bool) -> None:
+        self._tell(super()._announce_revoked, reason, terminated, signum, expired)
         self._already_revoked = True
-        self._end(DROPPED)
+        delivery, job = self.delivery, self.delivery.job
+        if expired and delivery.is_job and job and job.attempts and not job.cancelled:
+            # Its errors would go with it, and nobody would learn that its work is undone.
+            exc = TaskRevokedError("It expired while it waited for its next attempt")
+            line = delivery.error(exc, "")
+            call_failed_hook(self.task, job, line, exc, self.args, self.kwargs)
+            self._end(Ending("refused", line))
+        else:
+            self._end(DROPPED)
 
     def terminate(self, *args: Any, **kwargs: Any) -> None:
         if self.before_ending is None or self.before_ending():

@@ -4,6 +4,9 @@ import time
 from collections import Counter
 
 import pytest
+from celery.exceptions import TaskRevokedError
+from sqlalchemy import create_engine
+from sqlalchemy.orm import Session
 
 from celery_jobs import ConfigurationError, Debounce, Unique, dispatch, dispatch_many
 from celery_jobs.storage import Demand, Outcome
@@ -195,3 +198,20 @@ def test_a_cancelled_job_that_is_still_running_is_no_twin(site):
     assert not dispatch(DistinctByData.s("second", data=1)).duplicate
     site.open("go")
     site.ended("second")
+
+
+@pytest.mark.parametrize("way", ["send_task", "after_commit", "a sender without the Job"])
+def test_the_result_of_a_duplicate_that_has_an_id_of_its_own_ends(site, way):
+    first = dispatch(Distinct.s("job"), delay=60)
+    if way == "after_commit":
+        with Session(create_engine("sqlite://")) as session, session.begin():
+            result = dispatch(Distinct.s("job"), after_commit=session)
+    else:
+        app = site.other_app(jobs_encrypt_tasks={"*": True})
+        if way != "send_task":
+            del app.tasks[Distinct.name]
+        result = app.send_task(Distinct.name, ["job"])
+    assert site.jobs.process() == 0
+    with pytest.raises(TaskRevokedError, match="duplicate of"):
+        result.get(timeout=5)
+    assert first.state == "PENDING"

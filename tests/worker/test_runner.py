@@ -79,3 +79,26 @@ def test_handing_over_neither_loses_nor_doubles(anywhere):
 def test_bad_runner_options(site, options):
     with pytest.raises(ConfigurationError, match=next(iter(options))):
         site.jobs.runner(**options)
+
+
+def test_process_leaves_unknown_jobs_alone_in_queues_that_it_was_not_told_to_serve(each_storage):
+    site, other = each_storage, each_storage.other_app(jobs_encrypt_tasks={"*": True})
+    for queue in ("theirs", "mixed", site.queue):
+        for _ in range(3):
+            other.send_task("billing.charge", queue=queue)
+    for number in range(2):
+        dispatch(Act.s(f"mine {number}"), queue="mixed")
+    assert site.jobs.process(100) == 2
+    assert [job.queue for job in site.jobs.failed()] == [site.queue] * 3
+    assert [(job.state, job.attempts) for job in site.jobs.pending()] == [("ready", 0)] * 6
+    site.jobs.process(100, queues="theirs")
+    assert len(list(site.jobs.failed())) == 6
+
+
+def test_it_leaves_them_on_a_stock_broker_too(beside):
+    beside.configure(jobs_encrypt_tasks={"*": True})
+    beside.app.send_task("billing.charge", queue=f"{beside.queue}-theirs")
+    dispatch(plain.s("mine"), queue=f"{beside.queue}-theirs")
+    beside.until(lambda: beside.jobs.process() or beside.order())
+    assert list(beside.jobs.failed()) == []
+    beside.until(lambda: beside.jobs.pending_count(f"{beside.queue}-theirs") == 1)

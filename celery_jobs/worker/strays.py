@@ -1,0 +1,60 @@
+"""Lets `process()` serve queues that nobody named, and leave other apps' jobs in them alone."""
+
+import time
+from collections import defaultdict
+from itertools import islice
+
+from celery_jobs.runtime import Runtime
+from celery_jobs.storage import Listable, Outcome, Record
+from celery_jobs.transport.claims import Claims
+
+#: How far down such a queue to look for a job of this app.
+LOOK_AHEAD = 100
+
+
+class Strays:
+    """Jobs that this app does not know, in queues that it has not been told to serve."""
+
+    def __init__(self, runtime: Runtime, claims: Claims) -> None:
+        self._runtime, self._claims, self._tasks = runtime, claims, runtime.tasks
+        self._queues: set[str] = set()
+        #: By queue. They stay claimed for the moment, or the next claim would find them again.
+        self._passed: defaultdict[str, list[Record]] = defaultdict(list)
+
+    def find_queues(self) -> list[str]:
+        """The app's own queues, and those others that may hold work for it."""
+        storage, own = self._claims.storage, self._own_queues()
+        # Celery adds to the known queues each one that this process has sent to.
+        self._queues = set(self._runtime.known_queues()).difference(own)
+        if isinstance(storage, Listable):
+            others = self._queues.union(storage.queues()).difference(own)
+            self._queues = {queue for queue in others if self._has_work(storage, queue)}
+        return [*own, *sorted(self._queues)]
+
+    def _own_queues(self) -> list[str]:
+        app = self._runtime.app
+        declared = app.amqp.Queues(app.conf.task_queues)
+        return [*self._runtime.routed_queues(), *declared]
+
+    def _has_work(self, storage: Listable, queue: str) -> bool:
+        first, now = list(islice(storage.pending(queue), LOOK_AHEAD)), time.time()
+        own = [job for job in first if job.name in self._tasks]
+        due = (job.state != "blocked" and job.available_at <= now for job in own)
+        return len(own) == len(first) or any(due)
+
+    def is_one(self, queue: str, name: str) -> bool:
+        return queue in self._queues and name not in self._tasks
+
+    def passes_over(self, job: Record) -> bool:
+        """Whether this claimed job is not this app's to run, or to fail."""
+        if stray := self.is_one(job.queue, job.name):
+            self._passed[job.queue].append(job)
+        return stray
+
+    def has_seen_enough(self, queue: str) -> bool:
+        return len(self._passed[queue]) >= LOOK_AHEAD
+
+    def put_back(self) -> None:
+        while self._passed:
+            for job in self._passed.popitem()[1]:
+                self._claims.settle(Outcome(job.claim, "release"))
