@@ -4,11 +4,14 @@ from typing import Any
 
 from celery.app.control import Control
 from celery.utils.functional import maybe_list
+from kombu.serialization import prepare_accept_content
 
 from celery_jobs import parsing
+from celery_jobs.encryption.formats import INERT
 from celery_jobs.errors import ConfigurationError
 from celery_jobs.runtime import Broker, Runtime, runtime_of
 from celery_jobs.storage import Listable, ValueStore
+from celery_jobs.transport import codec
 
 #: How long a job may take to come from a broker, and still find that it was cancelled.
 REMEMBER_SECONDS = 30 * 24 * 3600
@@ -26,6 +29,14 @@ def cancel(runtime: Runtime, storage: Listable, ids: list[str]) -> None:
 
 
 class DurableRevoke(Control):  # type: ignore[misc]
+    def __init__(self, app: Any = None) -> None:
+        super().__init__(app)
+        if (runtime := runtime_of(app)).encryption.requires:
+            # Commands are not encrypted, and Celery would let them be pickles if tasks can be.
+            self.mailbox.accept = {*runtime.encryption.in_clear(runtime.accept), codec.JSON}
+            if not prepare_accept_content([self.mailbox.serializer]) <= INERT:
+                self.mailbox.serializer = "json"
+
     def broadcast(self, command: str, arguments: Any = None, *args: Any, **kwargs: Any) -> Any:
         # Workers forget a revocation after three hours or a restart; a delayed job waits longer.
         try:

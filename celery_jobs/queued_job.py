@@ -89,9 +89,9 @@ class QueuedJob:
 
     @cached_property
     def _payload(self) -> tuple[Any, Any, dict[str, Any]] | None:
-        keyring, accept = self._runtime.settings.keyring, self._runtime.accept
+        policy, accept = self._runtime.encryption, self._runtime.accept
         try:
-            return Wire.unpack(self._record.message).payload(keyring, accept)
+            return Wire.unpack(self._record.message).payload(policy, accept)
         except Exception:  # A serializer may raise anything.
             return None
 

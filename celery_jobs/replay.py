@@ -50,7 +50,7 @@ def _afresh(record: Record, runtime: Runtime, backend: Any, alone: bool) -> tupl
     except UnreadableMessage:  # Perhaps a newer release wrote it, and a newer worker can run it.
         return record.message, [record.id]
     try:
-        canvas = wire.payload(runtime.settings.keyring, runtime.accept)[2]
+        canvas = wire.payload(runtime.encryption, runtime.accept)[2]
     except Exception:  # A serializer may raise anything.
         canvas = None
     if alone:

@@ -31,6 +31,8 @@ class Label(msgspec.Struct, array_like=True, omit_defaults=True, frozen=True, gc
     content_type: str = "application/json"
     content_encoding: str = "utf-8"
     compression: str | None = None
+    #: As JSON, what stands around the ciphertext in clear: a message's headers, a result's state.
+    context: str | None = None
 
 
 _read_label, _write_label = msgspec.json.Decoder(Label).decode, msgspec.json.Encoder().encode

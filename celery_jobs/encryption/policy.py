@@ -1,14 +1,16 @@
 """Which tasks are encrypted."""
 
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping, Set
 from fnmatch import fnmatchcase
 from typing import Any
 
+from celery_jobs.encryption.formats import INERT
 from celery_jobs.encryption.keys import Keyring
 from celery_jobs.errors import ConfigurationError
 
 #: Celery's own tasks (chunks, map, chord_unlock) carry the arguments and results of others.
 BUILT_IN_PREFIX = "celery."
+_CONTAINERS = ("chain", "group", "chord")
 
 
 class Policy:
@@ -16,6 +18,8 @@ class Policy:
         self.keyring = keyring
         self.writes = bool(keyring) and mode != "read"
         self.requires = bool(keyring) and mode == "require"
+        #: Whether some tasks are sent in clear.
+        self.has_exceptions = not all(patterns.values())
         # The most specific first: a full name, then the longest pattern, then True.
         self._patterns = sorted(patterns.items(), key=lambda p: ("*" in p[0], -len(p[0]), not p[1]))
 
@@ -29,6 +33,27 @@ class Policy:
             or name.startswith(BUILT_IN_PREFIX)
             or self._listed(name) is not False
         )
+
+    def in_clear(self, accept: Set[str]) -> Set[str]:
+        """Which of the accepted formats may be read where they did not come encrypted."""
+        return accept & INERT if self.requires else accept
+
+    def secret_step(self, canvas: Any, registered: Container[str]) -> str | None:
+        """An encrypted task that is named anywhere in a canvas from outside, however malformed."""
+        waiting = [canvas]
+        while waiting:
+            if isinstance(node := waiting.pop(), list | tuple):
+                waiting += node
+            elif isinstance(node, dict):
+                waiting += node.values()
+                name, kind = node.get("task"), node.get("subtask_type")
+                if kind in _CONTAINERS or not isinstance(name, str):
+                    name = None
+                if kind and kind not in _CONTAINERS:  # Celery puts a built-in task in its place.
+                    return f"{BUILT_IN_PREFIX}{kind}"
+                if name and self.covers(name) and (name in registered or self._listed(name)):
+                    return str(name)
+        return None
 
     def check(self, name: str, embed: Mapping[str, Any], registered: Container[str]) -> None:
         """Refuse a message whose receiver may lack the key, or that would expose a secret."""
@@ -101,7 +126,7 @@ def _followers(options: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
 
 def _names(step: Any, followers: bool = True) -> Iterator[str]:
     """The names of the tasks in a signature of any shape."""
-    if step.get("subtask_type") in ("chain", "group", "chord"):
+    if step.get("subtask_type") in _CONTAINERS:
         for member in _members(step) + _listify(step["kwargs"].get("body")):
             yield from _names(member, followers)
     else:

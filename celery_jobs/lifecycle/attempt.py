@@ -26,6 +26,8 @@ class Attempt:
     #: None for a plain task from a broker, and in eager mode.
     job: Record | None = None
     eager: bool = False
+    #: Whether it came in an envelope that holds no copy of its headers.
+    unsealed_headers: bool = False
 
     #: Set as a Job's own code begins: its task and Celery's request.
     task: Any = None

@@ -3,6 +3,7 @@
 from datetime import datetime
 from typing import Any
 
+from celery_jobs.encryption.formats import INERT
 from celery_jobs.encryption.keys import Keyring
 from celery_jobs.encryption.redaction import HIDDEN
 from celery_jobs.errors import JobNotFound, UnreadableMessage
@@ -13,11 +14,8 @@ from celery_jobs.plugin import CONTENT_TYPE
 from celery_jobs.queued_job import QueuedJob
 from celery_jobs.runtime import Runtime
 from celery_jobs.storage import Record
-from celery_jobs.transport import codec
 from celery_jobs.transport.wire import Wire
 
-#: The formats that are data only. Any other may run code as it is read.
-INERT = {codec.JSON, "application/x-msgpack"}
 MAX_ARGUMENT_CHARACTERS = 20_000
 _NO_KEYS = Keyring([])
 _UNITS = ((86_400, "d"), (3600, "h"), (60, "min"), (1, "s"))
@@ -57,7 +55,7 @@ def _payload(record: Record, runtime: Runtime, reveal: bool) -> dict[str, Any]:
         facts["in_group"] = bool(wire.headers.get("group"))
         if facts["encrypted"] and not reveal:
             return {**facts, "arguments": HIDDEN}
-        args, kwargs, _ = wire.payload(runtime.settings.keyring, INERT)
+        args, kwargs, _ = wire.payload(runtime.encryption, INERT)
         text = ", ".join([*map(repr, args), *(f"{k}={v!r}" for k, v in kwargs.items())])
     except UnreadableMessage as error:
         text = f"<unreadable: {error}>"

@@ -7,6 +7,7 @@ from kombu import compression
 
 from celery_jobs import parsing, timing
 from celery_jobs.encryption import envelope, serializer
+from celery_jobs.encryption.headers import sealed_part
 from celery_jobs.errors import ConfigurationError, PayloadTooLarge
 from celery_jobs.flow.ledger import coordinator
 from celery_jobs.flow.names import scope_of
@@ -24,6 +25,7 @@ from celery_jobs.transport.wire import (
     PRIORITY_PROPERTY,
     RULES_PROPERTY,
     Wire,
+    unusual_headers,
 )
 
 #: Brokers have limits of their own: RabbitMQ's headers must fit a frame of 128 KiB.
@@ -56,12 +58,22 @@ def serialize(
     if method:
         data, method = compression.compress(data, method)
     if secret:
-        label = envelope.Label(serializer.task_owner(name), id, content_type, encoding, method)
+        owner, context = serializer.task_owner(name), _sealed_headers(id, headers)
+        label = envelope.Label(owner, id, content_type, encoding, method, context)
         data = serializer.encode(serializer.Plaintext((settings.keyring, label, data)))
         content_type, encoding = CONTENT_TYPE, "binary"
     elif method:
         headers["compression"] = method
     return Wire(content_type, encoding, headers, {}, data)
+
+
+def _sealed_headers(id: str, headers: dict[str, Any]) -> str | None:
+    """A message whose headers came unsealed passes that on to the rest of its canvas: its chord,
+    if it has one, is not sealed either, and would be refused."""
+    attempt = current_attempt.get()
+    if attempt and attempt.unsealed_headers and _continues_a_canvas(id):
+        return None
+    return unusual_headers(sealed_part(headers), id)
 
 
 def send_plain(

@@ -27,9 +27,11 @@ class StoredMessage(kombu.Message):  # type: ignore[misc]
                 wire = wire._replace(body=decompress(wire.body, method))
         except UnreadableMessage as error:
             wire, self.damage = Wire(None, None, {}, {}, job.message), error
-        route = wire.properties.pop("delivery_info", None)
-        if not isinstance(route, dict):
-            route = {"exchange": "", "routing_key": job.queue}
+        stored, route = wire.properties.pop("delivery_info", None), dict[str, Any]()
+        if not isinstance(stored, dict):
+            stored = {"exchange": "", "routing_key": job.queue}
+        # Only these: a retry takes each item of the route for an option, such as `link`.
+        route["exchange"], route["routing_key"] = stored.get("exchange"), stored.get("routing_key")
         route["redelivered"] = job.lost > 0 or REDELIVERED_PROPERTY in wire.properties
         fields = wire.body, job.key, wire.content_type, wire.content_encoding, route
         super().__init__(*fields, wire.properties, wire.headers, channel=channel)

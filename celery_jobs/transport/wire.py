@@ -6,6 +6,7 @@ Most messages take a short form, whose line has the task's id as a sixth item. I
 places where the id stands, and each header that is as `usual_headers` has it.
 """
 
+from collections.abc import Set
 from typing import Any, Literal, NamedTuple
 
 import msgspec
@@ -18,7 +19,7 @@ from kombu.utils.uuid import uuid
 from celery_jobs import parsing, timing
 from celery_jobs.compression import decompress
 from celery_jobs.encryption import serializer
-from celery_jobs.encryption.keys import Keyring
+from celery_jobs.encryption.policy import Policy
 from celery_jobs.errors import PayloadTooLarge, UnreadableMessage
 from celery_jobs.plugin import CONTENT_TYPE
 from celery_jobs.storage import NewJob
@@ -66,6 +67,16 @@ def usual_headers(id: str) -> dict[str, Any]:
         "stamped_headers": None,
         "stamps": {},
     }
+
+
+def unusual_headers(headers: dict[str, Any], id: str) -> str:
+    """As JSON, those that differ from `usual_headers`."""
+    usual = usual_headers(id)
+    unusual = {name: value for name, value in headers.items() if usual.get(name, usual) != value}
+    try:
+        return (codec.plain_json(unusual) or codec.to_json(unusual).encode()).decode()
+    except (TypeError, ValueError, RecursionError) as error:
+        raise EncodeError(f"A header cannot be stored as JSON: {error}") from None
 
 
 class Wire(NamedTuple):
@@ -182,15 +193,15 @@ class Wire(NamedTuple):
             return NewJob(id, name, queue, priority, message, "scheduled", delay, attempts, errors)
         return NewJob(id, name, queue, priority, message, "ready", 0.0, attempts, errors)
 
-    def payload(self, keyring: Keyring, accept: set[str]) -> tuple[Any, Any, dict[str, Any]]:
+    def payload(self, policy: Policy, accept: Set[str]) -> tuple[Any, Any, dict[str, Any]]:
         """Its args, kwargs and canvas. Raises whatever its serializer does."""
         if self.content_type == CONTENT_TYPE:
             expected = (serializer.task_owner(self.headers.get("task")), self.headers.get("id", ""))
-            decoded = serializer.decode(self.body, keyring, accept, expected)
+            decoded = serializer.decode(self.body, policy.keyring, accept, expected)
         else:
             method = self.headers.get("compression")
             body = decompress(self.body, method) if method else self.body
-            decoded = serialization.loads(body, *self[:2], accept=accept)
+            decoded = serialization.loads(body, *self[:2], accept=policy.in_clear(accept))
         return split_payload(decoded)
 
 

@@ -44,14 +44,13 @@ def read(
     for member in members:
         if member.args is None:
             message = StoredMessage(member.job, no_claims)
-            message.accept, delivery = (
-                runtime.accept,
-                StoredDelivery(member.job, no_claims, runtime),
-            )
+            delivery = StoredDelivery(member.job, no_claims, runtime)
             try:
                 intake.admit(message, delivery, runtime.tasks)
-                alike = delivery.secret <= secret and delivery.scope == scope
-                fits = alike and not timing.has_expired(message.headers)
+                alike = (delivery.name, delivery.scope) == (member.job.name, scope)
+                fits = (
+                    alike and delivery.secret <= secret and not timing.has_expired(message.headers)
+                )
             except Exception:
                 fits = False
             if fits:

@@ -19,7 +19,7 @@ from celery_jobs.runtime import Broker, runtime_of
 from celery_jobs.transport.claims import Claims
 from celery_jobs.transport.feed import Feed
 from celery_jobs.transport.message import StoredMessage
-from celery_jobs.worker import announce, intake, outages, request, startup
+from celery_jobs.worker import announce, authentication, intake, outages, request, startup
 from celery_jobs.worker.beside import BesideFeed
 from celery_jobs.worker.delivery import BrokerDelivery, Delivery, StoredDelivery
 from celery_jobs.worker.presence import Presence
@@ -42,6 +42,7 @@ class Consumer(CeleryConsumer):  # type: ignore[misc]
         super().__init__(*args, **kwargs)
         self.runtime = runtime_of(self.app)
         self._has_storage = startup.check_storage(self.runtime)
+        authentication.guard_gossip(self, self.runtime)
         self._reception = Reception(self.strategies)
         #: One for each connection, until its last job has ended.
         self._claims: list[Claims] = []

@@ -20,6 +20,8 @@ from celery_jobs.transport.wire import Wire
 class Delivery:
     #: Whether its result and errors are to be encrypted.
     secret = False
+    #: Whether it came in an envelope that holds no copy of its headers.
+    unsealed_headers = False
     #: Whether Celery has made a request of it.
     accepted = False
     ended = False

@@ -41,7 +41,7 @@ def execute(order: Order | Plan) -> Report:
 def run(runtime: Runtime, plan: Plan) -> Report:
     if plan.stop:
         return None, plan.stop
-    attempt = Attempt(plan.id, plan.secret, plan.history, plan.job)
+    attempt = Attempt(plan.id, plan.secret, plan.history, plan.job, False, plan.unsealed_headers)
     token = current_attempt.set(attempt)
     try:
         return _run(runtime, plan, attempt)

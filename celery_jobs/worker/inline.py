@@ -159,7 +159,6 @@ def run_inline(
     message: Any, delivery: Delivery, reception: Reception, nearby: deque[Record], limit: int | None
 ) -> int:
     """Return how many jobs ran: one that is cancelled, held back or unreadable does not."""
-    message.accept = delivery.runtime.accept
     try:
         if not reception.clears(message, delivery, nearby, limit):
             return 0

@@ -8,7 +8,6 @@ from typing import Any
 from celery.exceptions import NotRegistered
 from celery.worker import state
 
-from celery_jobs.encryption import serializer
 from celery_jobs.encryption.redaction import HIDDEN
 from celery_jobs.errors import UnknownTask, UnreadableMessage
 from celery_jobs.flow.names import scope_of
@@ -17,6 +16,7 @@ from celery_jobs.lifecycle.context import call_failed_hook
 from celery_jobs.lifecycle.finish import Ending
 from celery_jobs.plugin import CONTENT_TYPE
 from celery_jobs.transport.wire import ALONE_PROPERTY, RULES_PROPERTY, split_payload, take_history
+from celery_jobs.worker import authentication
 from celery_jobs.worker.delivery import Delivery, StoredDelivery
 
 logger = logging.getLogger(__name__)
@@ -38,10 +38,13 @@ def admit(message: Any, delivery: Delivery, known: Container[str]) -> None:
         raise damage
     if message.errors:
         raise UnreadableMessage("The body cannot be decompressed")
-    runtime, headers = delivery.runtime, message.headers
+    runtime, fields = delivery.runtime, message.headers
     policy, encrypted = runtime.encryption, message.content_type == CONTENT_TYPE
-    fields = headers
-    if "task" not in headers and not encrypted:
+    suspect = not encrypted and authentication.is_required(runtime)
+    message.accept = runtime.accept
+    if suspect:
+        authentication.restrict(message, runtime)
+    if "task" not in fields and not encrypted:
         fields = _protocol_1_fields(message)
     name, id = fields.get("task"), fields.get("id")
     if not (isinstance(name, str) and id and isinstance(id, str | int)):
@@ -49,21 +52,18 @@ def admit(message: Any, delivery: Delivery, known: Container[str]) -> None:
     delivery.name = name
     delivery.id = delivery.id or id
     if encrypted:
-        _decrypt(message, delivery, (serializer.task_owner(name), str(id)))
+        authentication.decrypt(message, delivery, str(id))
+    headers = message.headers
     if name not in known:
         raise NotRegistered(name)
     delivery.assign(runtime.tasks[name])
-    if not encrypted and policy.writes and policy.covers(name):
-        if policy.requires and not runtime.is_eager:
-            raise UnreadableMessage(
-                'The message is not encrypted, and jobs_encryption is "require"; give its sender '
-                'the key, and run it under jobs_encryption = "write"'
-            )
-        delivery.secret = True
     _check_headers(headers)
-    delivery.secret |= encrypted
+    delivery.secret = encrypted or (policy.writes and policy.covers(name))
     args, kwargs, canvas = split_payload(payload := message.decode())
-    delivery.payload = args, kwargs, _canvas_only(canvas) if canvas is payload else canvas
+    canvas = _canvas_only(canvas) if canvas is payload or suspect else canvas
+    if suspect:
+        authentication.check_clear(delivery, canvas)
+    delivery.payload = args, kwargs, canvas
     if delivery.secret:
         headers["argsrepr"] = headers["kwargsrepr"] = HIDDEN
     if message.properties.get(ALONE_PROPERTY):
@@ -91,13 +91,6 @@ def _protocol_1_fields(message: Any) -> dict[str, Any]:
         return {}
     body.setdefault("args", [])
     return body
-
-
-def _decrypt(message: Any, delivery: Delivery, expected: tuple[str, str]) -> None:
-    """Swap in the inner message, whose serializer then has to pass `accept_content` as usual."""
-    body = message.body if isinstance(message.body, bytes) else bytes(message.body or "", "latin-1")
-    label, message.body = serializer.unwrap(body, delivery.runtime.settings.keyring, expected)
-    message.content_type, message.content_encoding = label.content_type, label.content_encoding
 
 
 def _check_headers(headers: dict[str, Any]) -> None:
@@ -153,7 +146,10 @@ def refuse(message: Any, delivery: Delivery, error: Exception) -> None:
     line = delivery.error(reason, trace="")
     task = runtime.tasks.get(delivery.name) if isinstance(delivery.name, str) else None
     if delivery.job and isinstance(task, Job):
-        call_failed_hook(task, delivery.job, line, reason, None, None)
+        # The hook may act on the arguments, so it gets none that a stranger could have written.
+        unread = delivery.payload is None and authentication.is_required(runtime)
+        job = delivery.job._replace(message=b"") if unread else delivery.job
+        call_failed_hook(task, job, line, reason, None, None)
     delivery.end(Ending("refused", line))
 
 

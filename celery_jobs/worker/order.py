@@ -45,6 +45,7 @@ class Plan(Struct):
     payload: Any
     secret: bool
     history: str
+    unsealed_headers: bool
     #: Empty for most jobs, which simply start. Several for one call of a bulk Job's handler.
     members: tuple[Member, ...] = ()
     forced: bool = False
@@ -82,9 +83,8 @@ class Order:
 
 
 def plan_for(one: Delivery, trace: Any, request: dict[str, Any]) -> Plan:
-    plan = Plan(
-        one.job, trace, one.name, request["id"], request, one.payload, one.secret, one.history
-    )
+    call = one.name, request["id"], request, one.payload
+    plan = Plan(one.job, trace, *call, one.secret, one.history, one.unsealed_headers)
     if not isinstance(one, StoredDelivery):
         return plan
     job, claims = one.job, one.claims

@@ -47,7 +47,8 @@ class Pull:
             self._declared[name] = app.amqp.queues[name](self._connection.default_channel)
             self._declared[name].declare()
         self._inbox.queues = [self._declared[name]]
-        while message := self._declared[name].get(accept=self._runtime.accept):
+        accept = self._runtime.encryption.in_clear(self._runtime.accept)
+        while message := self._declared[name].get(accept=accept):
             delivery = BrokerDelivery(message, self._runtime, self._inbox)
             task_name = _name_of(message, delivery)
             if self._strays.is_one(name, task_name):

@@ -178,7 +178,6 @@ class Child(Feed):
             return
         self._ran += 1
         message = StoredMessage(job, claims)
-        message.accept = self._runtime.accept
         delivery = StoredDelivery(message.job, message.claims, self._runtime)
         self._shared.leader = slot
         try:

@@ -1,0 +1,59 @@
+"""The failed-job result backend: a layer over whichever backend the app has, or none.
+
+It notes the exception that ends a task, also under `ignore_result`, for the finishing step to store
+with the task's message. And it encrypts what the backend beneath it keeps.
+"""
+
+import sys
+from functools import cache
+from typing import Any
+
+from celery.backends.base import Backend
+
+from celery_jobs.backend.chords import SealedChords
+from celery_jobs.lifecycle import eager
+from celery_jobs.lifecycle.attempt import current_attempt
+from celery_jobs.runtime import runtime_of
+
+
+def protect(backend: Any) -> Any:
+    """Add the layer to a backend object."""
+    if isinstance(backend, Backend) and not isinstance(backend, FailedJobBackend):
+        cls: Any = type(backend)
+        backend.__class__ = _layered(cls)
+    return backend
+
+
+@cache
+def _layered(cls: Any) -> type:
+    return type(cls.__name__, (FailedJobBackend, cls), {"__module__": cls.__module__, "base": cls})
+
+
+def _restore(rebuild: Any, *args: Any) -> Any:
+    return protect(rebuild(*args))
+
+
+class FailedJobBackend(SealedChords):
+    base: type
+
+    def mark_as_failure(
+        self,
+        task_id: str,
+        exc: Any,
+        traceback: Any = None,
+        request: Any = None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        # Celery calls this while handling the exception, but passes a stand-in for one that it
+        # cannot pickle.
+        raised = sys.exc_info()[1] or exc
+        if getattr(request, "is_eager", False):
+            eager.keep_failure(runtime_of(self.app), request, raised)
+        elif (attempt := current_attempt.get()) and attempt.id == task_id:
+            attempt.error, attempt.retry_in = raised, None
+        return super().mark_as_failure(task_id, exc, traceback, request, *args, **kwargs)
+
+    def __reduce__(self, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        rebuild, (_, *rest) = super().__reduce__(*args, **kwargs)
+        return _restore, (rebuild, self.base, *rest)
