@@ -14,6 +14,7 @@ from celery_jobs import parsing, timing
 from celery_jobs.errors import ConfigurationError
 from celery_jobs.lifecycle.retries import is_job
 from celery_jobs.publish import outbox, transactions
+from celery_jobs.publish.held import HeldJobs
 from celery_jobs.publish.job_sender import new_id
 from celery_jobs.runtime import Broker, Runtime
 from celery_jobs.storage import Storage, Transactional
@@ -75,25 +76,29 @@ class Dispatcher:
 
     def send_all(self, signatures: Iterable[Signature], runtime: Runtime) -> list[Any]:
         """If one of them is bad, none is stored."""
-        on_commit = transactions.transaction(self._after_commit) if self._after_commit else None
         if runtime.is_eager:
-            return [self._run_eagerly(signature, runtime, on_commit) for signature in signatures]
+            return [self._run_eagerly(signature, runtime) for signature in signatures]
         outermost, later = not outbox.current_pile(), defaultdict[int, outbox.Pile](outbox.Pile)
         with outbox.gathered() as pile:
-            pile.on_commit = pile.on_commit or on_commit
             pile.decided |= self._after_commit is not None or self._connection is not None
             if self._connection is not None:
                 pile.storage = _within(runtime, self._connection)
             apart = outermost and not pile.decided
-            results = [
-                self._send_apart(one, runtime, pile, later)
-                if apart and _may_await_a_commit(one)
-                else self._send(one, runtime)
-                for one in signatures
-            ]
+            results = []
+            for one in signatures:
+                # Asked each time: a generator of signatures may be what begins the transaction.
+                pile.on_commit = pile.on_commit or self._transaction()
+                results.append(
+                    self._send_apart(one, runtime, pile, later)
+                    if apart and _may_await_a_commit(one)
+                    else self._send(one, runtime)
+                )
         for waiting in later.values():
             waiting.close()
         return [outbox.marked(result, pile.duplicates, runtime.app) for result in results]
+
+    def _transaction(self) -> transactions.OnCommit | None:
+        return transactions.transaction(self._after_commit) if self._after_commit else None
 
     def _send_apart(
         self,
@@ -115,12 +120,12 @@ class Dispatcher:
             return outbox.marked(self._send(signature, runtime), {}, runtime.app)
         return self.send_all([signature], runtime)[0]
 
-    def _run_eagerly(self, signature: Signature, runtime: Runtime, on_commit: Any) -> Any:
-        if not on_commit:
+    def _run_eagerly(self, signature: Signature, runtime: Runtime) -> Any:
+        if not (on_commit := self._transaction()):
             return outbox.marked(self._send(signature, runtime), {}, runtime.app)
         copy = signature.clone()
         result = copy.freeze(self._options.get("task_id"))
-        on_commit(lambda: self._send(copy, runtime))
+        on_commit(HeldJobs(lambda: self._send(copy, runtime), [(copy.task, result.id)]))
         return outbox.marked(result, {}, runtime.app)
 
     def _send(self, signature: Signature, runtime: Runtime) -> Any:

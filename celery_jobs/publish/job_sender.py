@@ -11,6 +11,7 @@ from celery.exceptions import AlwaysEagerIgnored
 from celery_jobs import parsing
 from celery_jobs.errors import ConfigurationError, WrongArguments
 from celery_jobs.publish import outbox, transactions
+from celery_jobs.publish.held import HeldJobs
 from celery_jobs.publish.short_way import SIMPLE, ShortWay
 from celery_jobs.runtime import Runtime, find_runtime, runtime_of
 
@@ -69,7 +70,8 @@ class JobSender:
                 *rest,
                 **options,
             )
-            result = on_commit(call) or task.AsyncResult(task_id) if on_commit else call()
+            held = HeldJobs(call, [(task.name, task_id)])
+            result = on_commit(held) or task.AsyncResult(task_id) if on_commit else call()
         elif on_commit or task.flow_rules:
             with outbox.gathered() as pile:
                 pile.on_commit = pile.on_commit or on_commit

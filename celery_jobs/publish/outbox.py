@@ -11,6 +11,7 @@ from celery_jobs.errors import QueueUnavailable
 from celery_jobs.flow import engine
 from celery_jobs.flow.ledger import coordinator
 from celery_jobs.lifecycle.attempt import Attempt, current_attempt, outlast_outage
+from celery_jobs.publish.held import HeldJobs
 from celery_jobs.runtime import Runtime
 from celery_jobs.storage import NewJob
 
@@ -82,7 +83,8 @@ class Pile:
 
     def close(self) -> None:
         if self.on_commit:
-            self.on_commit(self.store)
+            names = ((job.name, job.id) for _, chunk in self.chunks() for job in chunk)
+            self.on_commit(HeldJobs(self.store, names))
         else:
             self.store()
 
