@@ -14,7 +14,7 @@ from importlib import import_module
 from typing import Any, Protocol, TypeVar
 from weakref import WeakKeyDictionary, ref
 
-from celery import current_app
+from celery._state import get_current_worker_task
 
 from celery_jobs.lifecycle.attempt import current_attempt
 from celery_jobs.publish.transactions import awaiting_task
@@ -60,7 +60,7 @@ def open_transactions(kind: type[T]) -> list[T]:
 
 def celery_task_id() -> str | None:
     """The id of the Celery task that is running, on a worker or eagerly."""
-    task, attempt = current_app.current_worker_task, current_attempt.get()
+    task, attempt = get_current_worker_task(), current_attempt.get()
     return task.request.id if task else attempt.id if attempt else None
 
 

@@ -171,7 +171,7 @@ class _StatementWatcher:
             self._savepoints[savepoint] = statements.tick()
         elif verb == "release":
             self._savepoints.pop(savepoint, None)
-        elif verb == "rollback_to":
+        elif verb != "begin":
             for hook in self._hooks:
                 hook.wait.aborted = False
                 if hook.wait.tick > self._savepoints.get(savepoint, 0):

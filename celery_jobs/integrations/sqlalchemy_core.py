@@ -213,6 +213,8 @@ def _follow(transaction: ConnectionTransaction, verb: str, savepoint: str) -> No
         transaction.savepoints[savepoint] = statements.tick()
     elif verb == "release":
         transaction.savepoints.pop(savepoint, None)
+    elif verb == "rollback":
+        transaction.roll_back_to(0)
     elif savepoint != transaction.session_savepoint:
         transaction.roll_back_to(transaction.savepoints.get(savepoint, 0))
     elif transaction.last_write > (made := transaction.savepoints.get(savepoint, 0)):

@@ -1,6 +1,7 @@
 """SQLAlchemy's sessions. Importing this module starts watching every `Session`."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from operator import attrgetter
 from typing import Any
 from weakref import WeakKeyDictionary, ref
@@ -141,19 +142,19 @@ _unseen = list(_transactions.values())
 
 
 def _session(holder: Any) -> Any:
-    if isinstance(registry := getattr(holder, "registry", None), ScopedRegistry):
-        try:
-            if isinstance(registry, ThreadLocalRegistry) and awaiting_task.get():
-                raise RuntimeError("The scope is a thread")
-            holder = holder()
-        except RuntimeError as error:
-            if not awaiting_task.get():
-                raise
-            raise ConfigurationError(
-                "adispatch runs on another thread, outside this scoped session's scope; pass the "
-                "session itself, as in after_commit=Session()"
-            ) from error
+    if isinstance(getattr(holder, "registry", None), ScopedRegistry):
+        holder = _scoped_for_adispatch(holder) if awaiting_task.get() else holder()
     return getattr(holder, "sync_session", holder)
+
+
+def _scoped_for_adispatch(scoped: Any) -> Any:
+    if not isinstance(scoped.registry, ThreadLocalRegistry):
+        with suppress(RuntimeError):  # Raised by a scope that is the current asyncio task.
+            return scoped()
+    raise ConfigurationError(
+        "adispatch runs on another thread, outside this scoped session's scope; pass the session "
+        "itself, as in after_commit=Session()"
+    )
 
 
 def owns(holder: Any) -> bool:

@@ -18,7 +18,8 @@ _CONTROL = re.compile(
     r"|(?:savepoint|save\s+transaction)\s+(?P<savepoint>[^\s;]+)"
     r"|release\s+(?:savepoint\s+)?(?P<release>[^\s;]+)"
     r"|rollback\s+(?:(?:work\s+|transaction\s+)?to\s+(?:savepoint\s+)?|transaction\s+)"
-    r"(?P<rollback_to>[^\s;]+))",
+    r"(?P<rollback_to>[^\s;]+)"
+    r"|(?P<rollback>rollback)\b)",
     re.IGNORECASE,
 )
 
@@ -28,7 +29,7 @@ def only_reads(statement: str) -> bool:
 
 
 def control(statement: str) -> tuple[str, str] | None:
-    """`begin`, `savepoint`, `release` or `rollback_to`, with the savepoint's name."""
+    """`begin`, `savepoint`, `release`, `rollback_to` or `rollback`, with the savepoint's name."""
     found = _CONTROL.match(statement)
     if not (found and found.lastgroup):
         return None

@@ -24,7 +24,6 @@ _SQLALCHEMY = {
     "sqlalchemy.orm": "celery_jobs.integrations.sqlalchemy_orm",
 }
 _INTEGRATIONS = {"django.db": "celery_jobs.integrations.django", **_SQLALCHEMY}
-_watcher = ImportWatcher(_SQLALCHEMY)
 
 #: While `adispatch` runs on a thread: the asyncio task that awaits it.
 awaiting_task: ContextVar["asyncio.Task[Any] | None"] = ContextVar(
@@ -67,15 +66,29 @@ def load() -> list[Integration]:
     """The integrations in use. SQLAlchemy's must see each transaction begin, so from the first
     call on they are loaded along with SQLAlchemy."""
     _watcher.start()
-    return [
-        cast(Integration, import_module(ours))
-        for theirs, ours in _INTEGRATIONS.items()
-        if theirs in sys.modules
-    ]
+    return [found for name in _INTEGRATIONS if name in sys.modules and (found := _load(name))]
+
+
+def _load(name: str) -> Integration | None:
+    if name in _SQLALCHEMY and _has_old_sqlalchemy():
+        return None
+    return cast(Integration, import_module(_INTEGRATIONS[name]))
+
+
+def _has_old_sqlalchemy() -> bool:
+    return getattr(sys.modules.get("sqlalchemy"), "__version__", "").startswith("1.")
+
+
+_watcher = ImportWatcher(_SQLALCHEMY.keys(), _load)
 
 
 def transaction(after_commit: Any) -> OnCommit | None:
     """The transaction that `after_commit=` names, or None if there is nothing to wait for."""
+    if _has_old_sqlalchemy() and not _owner(after_commit):
+        raise ConfigurationError(
+            "after_commit cannot follow the transactions of SQLAlchemy 1; upgrade to SQLAlchemy 2, "
+            "pass a Django connection, or dispatch after the commit with after_commit=False"
+        )
     if after_commit is True:
         chosen = _choose([one for integration in load() for one in integration.candidates()])
     elif owner := _owner(after_commit):

@@ -205,6 +205,12 @@ def test_a_session_and_a_connection_are_ambiguous(orders):
         send()
 
 
+def test_sqlalchemy_1_is_refused(orders, monkeypatch):
+    monkeypatch.setattr("sqlalchemy.__version__", "1.4.54")
+    with pytest.raises(ConfigurationError, match="upgrade to SQLAlchemy 2"):
+        send()
+
+
 def test_a_generator_of_signatures_may_begin_the_transaction(orders):
     with Session(orders.engine()) as session:
         signatures = (session.add(Order(id=id)) or Act.s(SECRET) for id in (2, 3))

@@ -26,6 +26,7 @@ SQL = {
     "write_orphan": "INSERT INTO orders VALUES (3, 'new', 99)",
     "write_twin": "INSERT INTO orders VALUES (1, 'new', NULL)",
     "sql_savepoint": "SAVEPOINT mine",
+    "sql_rollback": "ROLLBACK",
     "sql_undo": "ROLLBACK TO mine",
 }
 
@@ -121,6 +122,7 @@ EITHER = [
     ("write dispatch close", False),
     ("write_with dispatch close", False),
     ("write dispatch invalidate", False),
+    ("write dispatch sql_rollback commit", False),
     ("read dispatch write held commit sent", True),
     ("read dispatch write close", False),
     ("read dispatch write rollback", False),
