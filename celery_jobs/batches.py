@@ -20,6 +20,7 @@ from celery_jobs.job import Job
 from celery_jobs.lifecycle.outcomes import Release
 from celery_jobs.publish import outbox, transactions
 from celery_jobs.publish.dispatch import Dispatcher, as_signature
+from celery_jobs.publish.held import HeldJobs
 from celery_jobs.publish.job_sender import new_id, send_for_real
 from celery_jobs.runtime import Runtime, runtime_of
 from celery_jobs.storage import Coordinator, Listable, NewJob, Record
@@ -98,7 +99,9 @@ class Batch:
             check = self._runtime.tasks[Watchdog.task_name].s()
             watchdog = self._prepare(check, countdown=ABANDONED_SECONDS)._replace(queue=pile.queue)
         on_commit = transactions.transaction(after_commit) if after_commit else pile.on_commit
-        (on_commit or (lambda store: store()))(lambda: self._store(pile, callbacks, watchdog))
+        names = ((job.name, job.id) for _, chunk in pile.chunks() for job in chunk)
+        held = HeldJobs(lambda: self._store(pile, callbacks, watchdog), names)
+        (on_commit or (lambda store: store()))(held)
 
     def _store(self, pile: "_Members", callbacks: dict[str, Any], watchdog: NewJob | None) -> None:
         storage, cell = _storage(self._runtime), pile.cell

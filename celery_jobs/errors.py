@@ -45,7 +45,7 @@ class NotListable(RuntimeError):
 
 
 class WrongArguments(TypeError):
-    """An argument does not fit the annotation of the Job's handler."""
+    """An argument does not fit its annotation, or would not reach the handler as it was sent."""
 
 
 class NotInJob(RuntimeError):

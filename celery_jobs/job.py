@@ -14,6 +14,7 @@ from celery.app.trace import task_has_custom
 from celery.exceptions import MaxRetriesExceededError, Reject, Retry, SoftTimeLimitExceeded
 
 from celery_jobs import class_form, options, parsing, timing
+from celery_jobs.arguments.parameters import Arguments
 from celery_jobs.class_form import OnClass, SignatureOnClass
 from celery_jobs.flow.concurrency import Concurrency
 from celery_jobs.flow.debounce import Debounce
@@ -26,7 +27,6 @@ from celery_jobs.lifecycle.context import JobContext, context
 from celery_jobs.lifecycle.outcomes import Abort
 from celery_jobs.lifecycle.requests import RequestStack
 from celery_jobs.lifecycle.retries import RetryRule
-from celery_jobs.lifecycle.typed import Arguments
 from celery_jobs.publish import outbox
 from celery_jobs.publish.job_sender import JobSender
 from celery_jobs.queued_job import QueuedJob
@@ -51,6 +51,8 @@ class Job(Task):  # type: ignore[misc]
     timeout: ClassVar[Seconds | None] = None
     #: Hold each dispatch back until the open Django or SQLAlchemy transaction commits.
     after_commit: ClassVar[bool] = False
+    #: Check each call against the annotations. Default: True for a class, False under `base=Job`.
+    typed: ClassVar[bool | None] = None
     middleware: ClassVar[Sequence[Middleware | str]] = ()
 
     unique: ClassVar[bool | Unique] = False
@@ -126,7 +128,7 @@ class Job(Task):  # type: ignore[misc]
         """Put Celery's autoretry around everything that runs as part of an attempt."""
         cls = type(self)
         self._orig_run: Callable[..., Any] = self.run  # Tells Celery that autoretry is in place.
-        self.arguments = Arguments(self._orig_run, self.bulk)
+        self.arguments = Arguments(self, self._orig_run)
         self.is_async = inspect.iscoroutinefunction(self._orig_run)
         self.has_failed_hook = cls.failed is not Job.failed
         self.retried = (*self.autoretry_for, *[SoftTimeLimitExceeded] * bool(self.timeout))

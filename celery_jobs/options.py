@@ -28,6 +28,8 @@ def settle(cls: Any) -> None:
     cls.max_attempts = limit = cls.retry_rule.max_attempts
     cls.max_retries = None if limit is None else limit - 1
     cls.middleware = parsing.middleware(f"{cls.__name__}.middleware", cls.middleware)
+    if cls.typed is None:
+        cls.typed = not getattr(cls, "_decorated", False)
     if cls.max_exceptions is not None:
         cls.max_exceptions = int(float(cls.max_exceptions))
     if cls.timeout is not None:
@@ -48,6 +50,8 @@ def _normalize(cls: Any) -> None:
         parsing.seconds(f"{owner}.timeout", cls.timeout, 0.001)
     if not isinstance(cls.after_commit, bool):
         raise ConfigurationError(f"{owner}.after_commit is {cls.after_commit!r}; use True or False")
+    if not isinstance(cls.typed, bool | None):
+        raise ConfigurationError(f"{owner}.typed is {cls.typed!r}; use True or False")
     # Dotted names are imported later: their module may be the one that is defining this Job.
     layers = cls.middleware
     listed = isinstance(layers, list | tuple)

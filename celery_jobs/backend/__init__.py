@@ -1,18 +1,23 @@
 """The failed-job result backend: a layer over whichever backend the app has, or none.
 
 It notes the exception that ends a task, also under `ignore_result`, for the finishing step to store
-with the task's message. And it encrypts what the backend beneath it keeps.
+with the task's message. Beneath it lie the layers that encrypt what the backend keeps.
 """
 
+import copy
 import sys
 from functools import cache
 from typing import Any
 
 from celery.backends.base import Backend
+from kombu.exceptions import EncodeError
 
+from celery_jobs.arguments import steps
+from celery_jobs.arguments.conversion import to_plain
 from celery_jobs.backend.chords import SealedChords
 from celery_jobs.lifecycle import eager
 from celery_jobs.lifecycle.attempt import current_attempt
+from celery_jobs.lifecycle.retries import is_job
 from celery_jobs.runtime import runtime_of
 
 
@@ -53,6 +58,40 @@ class FailedJobBackend(SealedChords):
         elif (attempt := current_attempt.get()) and attempt.id == task_id:
             attempt.error, attempt.retry_in = raised, None
         return super().mark_as_failure(task_id, exc, traceback, request, *args, **kwargs)
+
+    def mark_as_done(
+        self, task_id: str, result: Any, request: Any = None, *rest: Any, **kwargs: Any
+    ) -> Any:
+        try:
+            return super().mark_as_done(task_id, result, request, *rest, **kwargs)
+        except EncodeError as error:
+            if not is_job(self.app.tasks.get(getattr(request, "task", None))):
+                raise
+            try:  # A Job may return a record, which is then stored as plain data.
+                result = to_plain(result, self.serializer)
+            except TypeError:
+                raise error from None
+        return super().mark_as_done(task_id, result, request, *rest, **kwargs)
+
+    def store_result(
+        self,
+        task_id: str,
+        result: Any,
+        state: str,
+        traceback: Any = None,
+        request: Any = None,
+        **kwargs: Any,
+    ) -> Any:
+        attempt = current_attempt.get()
+        if attempt and attempt.packed and attempt.request is request:
+            request = copy.copy(request)  # `result_extended` stores the arguments.
+            request.args, request.kwargs, _ = attempt.packed
+        return super().store_result(task_id, result, state, traceback, request, **kwargs)
+
+    def _call_task_errbacks(self, request: Any, exc: Any, traceback: Any) -> Any:
+        request = copy.copy(request)
+        request.errbacks = [steps.restored(self.app.tasks, step) for step in request.errbacks]
+        return super()._call_task_errbacks(request, exc, traceback)
 
     def __reduce__(self, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         rebuild, (_, *rest) = super().__reduce__(*args, **kwargs)

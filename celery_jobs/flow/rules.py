@@ -8,6 +8,8 @@ from functools import cached_property
 from typing import Any
 
 from celery_jobs import parsing
+from celery_jobs.arguments.annotations import signature_of
+from celery_jobs.arguments.parameters import Call
 from celery_jobs.errors import ConfigurationError
 from celery_jobs.flow.concurrency import Concurrency
 from celery_jobs.flow.debounce import Debounce
@@ -66,20 +68,19 @@ class Rules:
         ]
         return " and ".join(names)
 
-    def cells(
-        self, task: Any, args: Sequence[Any], kwargs: dict[str, Any], salt: bytes, scope: Scope
-    ) -> dict[str, str]:
+    def cells(self, task: Any, call: Call, salt: bytes, scope: Scope) -> dict[str, str]:
         """Key functions get the arguments as the handler would, however they were passed."""
+        args: Any = call.args
+        kwargs: Any = call.kwargs
         named: dict[str, Any] = {}
         if any(rule.key or isinstance(rule, Unique | Debounce) for rule in self.rules):
-            if not self.bulk_size:
-                args, kwargs = task.arguments.load(args, kwargs)
+            args, kwargs, _ = task.arguments.unpack(call)
+            if self.bulk_size:
+                named = {"payload": args[0]}
+            else:
                 bound: inspect.BoundArguments = task.arguments.signature.bind(*args, **kwargs)
                 bound.apply_defaults()
                 args, kwargs, named = bound.args, bound.kwargs, dict(bound.arguments)
-            else:
-                args = [task.arguments.load_payload(args[0])]
-                named = {"payload": args[0]}
         return {
             rule.kind: cell_name(
                 rule.kind,
@@ -111,7 +112,7 @@ def _key(task: Any, rule: Rule, args: Sequence[Any], kwargs: Any, named: dict[st
         return rule.key_of(args, kwargs, named)
     except TypeError as error:
         try:
-            inspect.signature(rule.key or dict).bind(*args, **kwargs)
+            signature_of(rule.key or dict).bind(*args, **kwargs)
         except TypeError:
             raise ConfigurationError(
                 f"The {rule.kind} key of {task.name} must take the handler's arguments, without "

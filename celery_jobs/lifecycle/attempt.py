@@ -7,6 +7,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from celery_jobs.arguments.parameters import Call, Packing
 from celery_jobs.errors import QueueUnavailable
 from celery_jobs.storage import NewJob, Record
 
@@ -28,7 +29,11 @@ class Attempt:
     eager: bool = False
     #: Whether it came in an envelope that holds no copy of its headers.
     unsealed_headers: bool = False
+    #: How to read its arguments.
+    packing: Packing | None = None
 
+    #: The arguments as they came, once those of the request have been unpacked.
+    packed: Call | None = None
     #: Set as a Job's own code begins: its task and Celery's request.
     task: Any = None
     request: Any = None

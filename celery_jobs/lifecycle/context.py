@@ -43,7 +43,8 @@ class JobContext:
             (request.delivery_info or {}).get("priority") or 0, "running", request.retries, 0,
             False, False, None, now, now, None, self._attempt.history, b"",
         )  # fmt: skip
-        return QueuedJob.in_hand(record, runtime_of(self.task.app), request.args, request.kwargs)
+        args, kwargs, _ = self._attempt.packed or (request.args, request.kwargs, None)
+        return QueuedJob.in_hand(record, runtime_of(self.task.app), args, kwargs)
 
     @property
     def queue(self) -> str:

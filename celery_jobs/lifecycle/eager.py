@@ -9,6 +9,7 @@ from celery.exceptions import Ignore, Reject, Retry
 from kombu import serialization
 from kombu.utils.encoding import ensure_bytes
 
+from celery_jobs.arguments.parameters import PACKING, Call
 from celery_jobs.lifecycle import history, postrun
 from celery_jobs.lifecycle.attempt import Attempt, current_attempt
 from celery_jobs.lifecycle.context import call_failed_hook, context
@@ -24,6 +25,7 @@ def apply(task: Any, celery_apply: Callable[..., Any], args: Any, options: dict[
     """Celery calls this again, from inside, for each retry."""
     outer = current_attempt.get()
     attempt = Attempt(options.get("task_id") or "", secret=bool(outer and outer.secret), eager=True)
+    attempt.packing = options.pop(PACKING, None)
     if outer and outer.eager and outer.id == attempt.id and outer.error is not None:
         line = history.entry(outer.error, "", None, unhandled=outer.unhandled)
         attempt.history = history.extend(outer.history, line)
@@ -58,10 +60,10 @@ def _conclude(attempt: Attempt, error: BaseException | None) -> None:
     attempt.error = error = None if isinstance(error, Ignore | Reject) else error
     _fire(attempt, "completed" if error is None else "failed")
     if error is not None and attempt.task and attempt.task.has_failed_hook:
-        job, request = context().job._record, attempt.request
-        job = job._replace(attempts=job.attempts + 1)
+        job = context().job
+        spent = job._record._replace(attempts=job.attempts + 1)
         line = history.entry(error, job.id, None)
-        call_failed_hook(attempt.task, job, line, error, request.args, request.kwargs)
+        call_failed_hook(attempt.task, spent, line, error, job.args, job.kwargs)
 
 
 def keep_failure(runtime: Runtime, request: Any, exc: BaseException) -> None:
@@ -71,7 +73,10 @@ def keep_failure(runtime: Runtime, request: Any, exc: BaseException) -> None:
     task, attempt = app.tasks[request.task], current_attempt.get()
     plain, keep = not is_job(task), runtime.settings.task_failures
     try:
-        body: Any = request.args, request.kwargs, {}
+        call = Call(request.args, request.kwargs)
+        if not plain:
+            call = task.arguments.pack(call, task.serializer, check=False)
+        body: Any = call.args, call.kwargs, call.embedded()
         content_type, encoding, data = serialization.dumps(body, task.serializer)
     except Exception:
         logger.warning("%s cannot join the failed jobs: its arguments do not serialize", task.name)

@@ -6,6 +6,7 @@ from typing import Any
 
 from celery.exceptions import Ignore, Retry
 
+from celery_jobs.arguments.parameters import Call
 from celery_jobs.errors import WrongArguments
 from celery_jobs.lifecycle import loop
 from celery_jobs.lifecycle.attempt import Attempt, current_attempt
@@ -16,7 +17,7 @@ from celery_jobs.runtime import find_runtime
 
 def wrap(task: Any, work: Callable[..., Any]) -> Callable[..., Any]:
     layers: list[Sequence[Any]] = []  # Read at the first run, when the app's settings are known.
-    load = task.arguments.load
+    unpack = task.arguments.unpack
 
     def call(args: Any, kwargs: Any, request: Any) -> Any:
         result = work(*args, **kwargs)
@@ -29,8 +30,8 @@ def wrap(task: Any, work: Callable[..., Any]) -> Callable[..., Any]:
         attempt, request = current_attempt.get(), task.request
         # Called as a function: by the user's code, or by Celery's map, starmap and chunks.
         if attempt is None or attempt.task is not None or request.called_directly:
-            args, kwargs = (args, kwargs) if task.bulk else load(args, kwargs)
-            return call(args, kwargs, request)
+            direct = Call(args, kwargs) if task.bulk else unpack(Call(args, kwargs))
+            return call(direct.args, direct.kwargs, request)
         attempt.task, attempt.request, attempt.id = task, request, request.id
         if not layers:
             runtime = find_runtime(task.app)
@@ -38,7 +39,7 @@ def wrap(task: Any, work: Callable[..., Any]) -> Callable[..., Any]:
                 [*(runtime.settings.middleware if runtime else ()), *task.middleware][::-1]
             )
         try:
-            args, kwargs = _bulk_call(task, attempt, args) if task.bulk else load(args, kwargs)
+            args, kwargs = _unpacked(task, attempt, args, kwargs)
         except WrongArguments as error:  # No retry can mend the arguments.
             raise Abort(str(error)) from None
         try:
@@ -77,9 +78,17 @@ def _obey(task: Any, attempt: Attempt, result: JobResult) -> None:
         raise error if task.bulk else task.retry(exc=error)
 
 
-def _bulk_call(task: Any, attempt: Attempt, args: Any) -> tuple[Any, Any]:
-    """A worker passes the mapping, already typed. In eager mode each job is a call of its own."""
-    return ([{attempt.id: task.arguments.load_payload(args[0])}] if attempt.eager else args), {}
+def _unpacked(task: Any, attempt: Attempt, args: Any, kwargs: Any) -> tuple[Any, Any]:
+    if task.bulk and not attempt.eager:  # A worker passes the mapping, already unpacked.
+        return args, {}
+    came, request = Call(args, kwargs, attempt.packing), attempt.request
+    args, kwargs, _ = call = task.arguments.unpack(came)
+    if call is not came:
+        # Whatever sends the request again, as a retry may, has to start from the real values.
+        attempt.packed = sent = Call(request.args, request.kwargs, attempt.packing)
+        added = len(args) > len(sent.args) or len(kwargs) > len(sent.kwargs)  # By `__call__`.
+        request.args, request.kwargs, _ = task.arguments.restore(sent) if added else call
+    return ([{attempt.id: args[0]}], {}) if task.bulk else (args, kwargs)
 
 
 def _bulk_result(attempt: Attempt, payloads: dict[str, Any], result: Any) -> JobResult | None:

@@ -11,6 +11,8 @@ from uuid import UUID
 from celery.app.amqp import AMQP
 
 from celery_jobs import backend
+from celery_jobs.arguments import steps
+from celery_jobs.arguments.parameters import PACKING, Call
 from celery_jobs.encryption.redaction import HIDDEN
 from celery_jobs.lifecycle import history
 from celery_jobs.lifecycle.attempt import current_attempt
@@ -77,10 +79,6 @@ class Publishing(AMQP):  # type: ignore[misc]
             **options: Any,
         ) -> Any:
             task, secret = self.app._tasks.get(name), encrypts(self.runtime, name)
-            if is_job(task):
-                args, kwargs = task.arguments.dump(
-                    args, kwargs, options.get("serializer") or task.serializer
-                )
             if not (secret or self._is_ours(task)):
                 return stock(task_id, name, args, kwargs, countdown, eta, *rest, **options)
             if secret:
@@ -108,9 +106,12 @@ class Publishing(AMQP):  # type: ignore[misc]
                 backend.protect(task.backend)
             if errors := self._errors_so_far(name, message.headers):
                 message.headers[HISTORY_HEADER] = errors
+            packing = options.pop(PACKING, None)
             if secret or ours:
                 options.pop("argsrepr", None), options.pop("kwargsrepr", None)
-                producer = _Publisher(self.runtime, producer, name, message.body, secret, ours)
+            if secret or ours or packing or steps.has_any(name, _parts(message.body)[2]):
+                producer = _Publisher(self.runtime, producer, name, message.body, packing)
+                producer.secret, producer.ours = secret, ours
             sent = stock(producer, name, message, **options)
             self.runtime.wake_runners()
             return sent
@@ -132,12 +133,12 @@ class Publishing(AMQP):  # type: ignore[misc]
 class _Publisher:
     """Stands in for the producer, so that it gets the message after the publish signals have."""
 
-    def __init__(
-        self, runtime: Runtime, producer: Any, name: str, body: Any, secret: bool, ours: bool
-    ) -> None:
+    secret = ours = False
+
+    def __init__(self, runtime: Runtime, producer: Any, name: str, body: Any, packing: Any) -> None:
+        """`packing` is None unless the message is for the next step of a canvas."""
         self._runtime, self._producer = runtime, producer
-        self._name, self._body = name, body
-        self._secret, self._ours = secret, ours
+        self._name, self._body, self._packing = name, body, packing
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._producer, name)
@@ -146,14 +147,36 @@ class _Publisher:
         if body is not self._body:  # The task-sent event.
             return self._producer.publish(body, **options)
         runtime, task = self._runtime, self._runtime.app._tasks.get(self._name)
+        args, kwargs, canvas = _parts(body)
+        call = Call(args, kwargs, self._packing)
+        body = self._packed(task, call, canvas, options["serializer"])
+        if not (self.secret or self.ours):
+            return self._producer.publish(body, **options)
         how = options.pop("headers"), options.pop("serializer"), options.pop("compression")
-        wire = serialize(runtime, how[0]["id"], body, *how, self._secret, limited=self._ours)
-        if self._ours:
+        wire = serialize(runtime, how[0]["id"], body, *how, self.secret, limited=self.ours)
+        if self.ours:
             exchange = getattr(options["exchange"], "name", options["exchange"]) or ""
             route = exchange, options["routing_key"] or ""
             properties = {k: v for k, v in options.items() if k not in _PUBLISH_ONLY}
             if is_job(task):
-                return send_job(runtime, task, body, wire, *route, properties)
+                return send_job(runtime, task, call, canvas, wire, *route, properties)
             if send_plain(runtime, wire, *route, properties):
                 return None
         return self._producer.publish(wire.body, **wire.publish_options(), **options)
+
+    def _packed(self, task: Any, call: Call, canvas: dict[str, Any], serializer: str) -> Any:
+        args, kwargs = call.args, call.kwargs
+        if steps.has_any(self._name, canvas):
+            tasks = self._runtime.app._tasks
+            args, kwargs, canvas = steps.pack(tasks, self._name, (args, kwargs, canvas), serializer)
+        if isinstance(self._body, dict):
+            return {**canvas, "args": args, "kwargs": kwargs}
+        call = Call(args, kwargs, call.packing)
+        if is_job(task):
+            call = task.arguments.pack(call, serializer, check=self._packing is None)
+        return call.args, call.kwargs, canvas | call.embedded()
+
+
+def _parts(body: Any) -> tuple[Any, Any, dict[str, Any]]:
+    """Celery's protocol 1 has the arguments and the canvas in one dict."""
+    return (body["args"], body["kwargs"], body) if isinstance(body, dict) else body

@@ -9,6 +9,8 @@ from typing import Any
 from celery.exceptions import AlwaysEagerIgnored
 
 from celery_jobs import parsing
+from celery_jobs.arguments import steps
+from celery_jobs.arguments.parameters import PACKING, Call
 from celery_jobs.errors import ConfigurationError, WrongArguments
 from celery_jobs.publish import outbox, transactions
 from celery_jobs.publish.held import HeldJobs
@@ -43,6 +45,8 @@ class JobSender:
         task, app = self._task, self._app
         runtime = self._runtime = self._runtime or find_runtime(app)
         eager = runtime.is_eager if runtime else app.conf.task_always_eager
+        if PACKING in options:
+            args, kwargs, options[PACKING] = steps.restore(task, args, kwargs, options[PACKING])
         if task.bulk and (kwargs or len(args or ()) != 1):
             raise WrongArguments(
                 f"{task.name} is a bulk Job; dispatch it with one positional payload"
@@ -59,8 +63,9 @@ class JobSender:
         if eager and pile and pile.in_batch:
             result = send_for_real(app, task.name, args, kwargs, {**options, "task_id": task_id})
         elif eager:
-            args, kwargs = task.arguments.dump(
-                args, kwargs, options.get("serializer", task.serializer)
+            serializer = options.get("serializer") or task.serializer
+            args, kwargs, options[PACKING] = task.arguments.pack(
+                Call(args or (), kwargs or {}), serializer
             )
             call = partial(
                 self._after.apply_async,
@@ -93,4 +98,15 @@ class JobSender:
             result = self._short.send(args or (), kwargs or {}, task_id or new_id(), options)
             if result is not None:
                 return result
+        if PACKING in options and not _takes(self._task, args, kwargs):
+            # A step of a canvas. It is for this job to fail, and not for the one before it.
+            return self._app.send_task(self._task.name, args, kwargs, task_id=task_id, **options)
         return inherited(args, kwargs, task_id, *rest, **options)
+
+
+def _takes(task: Any, args: Any, kwargs: Any) -> bool:
+    try:
+        task.__header__(*(args or ()), **(kwargs or {}))
+    except TypeError:
+        return False
+    return True

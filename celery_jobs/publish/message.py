@@ -6,6 +6,7 @@ from celery._state import get_current_worker_task
 from kombu import compression
 
 from celery_jobs import parsing, timing
+from celery_jobs.arguments.parameters import Call
 from celery_jobs.encryption import envelope, serializer
 from celery_jobs.encryption.headers import sealed_part
 from celery_jobs.errors import ConfigurationError, PayloadTooLarge
@@ -102,7 +103,8 @@ def send_plain(
 def send_job(
     runtime: Runtime,
     task: Any,
-    body: Any,
+    call: Call,
+    canvas: dict[str, Any],
     wire: Wire,
     exchange: str,
     key: str,
@@ -122,7 +124,7 @@ def send_job(
     wire = wire.routed(exchange, key, properties | job_properties(task), priority)
     for queue in queues:
         job = wire.checked_job(queue, priority, runtime.app)
-        if not place(runtime, task, job, body, wire.headers):
+        if not place(runtime, task, job, call, canvas, wire.headers):
             return  # The broker copies it to the other queues.
 
 
@@ -131,11 +133,11 @@ def job_properties(task: Any) -> dict[str, Any]:
     return {MAX_ATTEMPTS_PROPERTY: task.max_attempts, RULES_PROPERTY: task.flow_rules and True}
 
 
-def place(runtime: Runtime, task: Any, job: NewJob, body: Any, headers: dict[str, Any]) -> bool:
+def place(runtime: Runtime, task: Any, job: NewJob, call: Call, canvas: Any, headers: Any) -> bool:
     """Return whether it goes to the storage, and not to the broker."""
     storage = _storage(runtime)
     if task.flow_rules:
-        job = _under_rules(runtime, task, job, body, headers)
+        job = _under_rules(runtime, task, job, call, canvas, headers)
     elif runtime.broker is Broker.OTHER and _takes_the_broker(runtime, task, job):
         outbox.put(runtime, Outlet.of(runtime), job)
         return False
@@ -171,15 +173,21 @@ def _takes_the_broker(runtime: Runtime, task: Any, job: NewJob) -> bool:
 
 
 def _under_rules(
-    runtime: Runtime, task: Any, job: NewJob, body: Any, headers: dict[str, Any]
+    runtime: Runtime, task: Any, job: NewJob, call: Call, canvas: Any, headers: Any
 ) -> NewJob:
-    rules, (args, kwargs, canvas) = task.flow_rules, body
+    rules = task.flow_rules
     coordinator(_storage(runtime), f"{task.name}'s {rules.features}")
     followed = any(canvas.get(part) for part in ("chain", "chord", "callbacks"))
     if rules.bulk_size and (followed or canvas.get("errbacks")):
         raise _bulk_has_no_result(task.name)
     scope = scope_of(headers, runtime.settings.scope_headers)
-    cells = rules.cells(task, args, kwargs, runtime.flow_salt, scope)
+    salt = runtime.flow_salt
+    try:
+        cells = rules.cells(task, call, salt, scope)
+    except Exception:  # A key function may raise anything.
+        if call.packing is None:
+            raise
+        return job  # A step of a canvas. Its own worker will meet the same error, and fail it.
     standalone = not (followed or headers.get("group") or _continues_a_canvas(job.id))
     tied: NewJob = rules.apply(job, cells, standalone)
     return tied

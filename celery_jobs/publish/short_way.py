@@ -17,6 +17,7 @@ from celery.utils.saferepr import saferepr
 from vine import promise
 
 from celery_jobs import parsing, timing
+from celery_jobs.arguments.parameters import Call
 from celery_jobs.encryption.redaction import HIDDEN
 from celery_jobs.publish import message
 from celery_jobs.runtime import Runtime
@@ -134,7 +135,8 @@ class ShortWay:
             return None
         if task.typing:
             task.__header__(*args, **kwargs)
-        args, kwargs = task.arguments.dump(args, kwargs, task.serializer)
+        call = Call(args, kwargs)
+        flat = task.arguments.pack(call, task.serializer)
         headers = dict(self._headers)
         if delay:
             headers["eta"] = (datetime.now(timezone.utc) + timedelta(seconds=delay)).isoformat()
@@ -142,7 +144,9 @@ class ShortWay:
             headers["argsrepr"] = saferepr(args, self._amqp.argsrepr_maxsize)
             headers["kwargsrepr"] = saferepr(kwargs, self._amqp.kwargsrepr_maxsize)
         # Lists are quicker to write as JSON. Other formats can tell them from tuples.
-        body: Any = [list(args), kwargs, {}] if task.serializer == "json" else (args, kwargs, {})
+        body: Any = flat.args, flat.kwargs, flat.embedded()
+        if task.serializer == "json":
+            body = [list(flat.args), flat.kwargs, body[2]]
         how = task.serializer, self._compression, secret
         wire = message.serialize(runtime, id, body, headers, *how)
         wire.properties.update(route.properties, reply_to=app.thread_oid)
@@ -152,7 +156,7 @@ class ShortWay:
             return None
         state: Any = "scheduled" if delay else "ready"
         job = NewJob(id, task.name, route.queue, route.priority, packed, state, float(delay))
-        message.place(runtime, task, job, body, headers)
+        message.place(runtime, task, job, call, {}, headers)
         result = object.__new__(self._result)
         result.id, result.backend, result._ignored = id, task.backend, task.ignore_result
         return result

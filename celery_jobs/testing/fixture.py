@@ -1,6 +1,5 @@
 """The `job_queue` fixture: an app's real queue, on a temporary storage and a movable clock."""
 
-import inspect
 import json
 import time
 from collections import Counter
@@ -14,6 +13,8 @@ from celery import Celery
 from celery.canvas import Signature
 
 from celery_jobs import backend, parsing
+from celery_jobs.arguments.annotations import signature_of
+from celery_jobs.arguments.parameters import Call
 from celery_jobs.queue import JobQueue
 from celery_jobs.queued_job import QueuedJob
 from celery_jobs.result_store import StorageBackend
@@ -118,9 +119,9 @@ class QueueUnderTest(JobQueue):
         """In a form in which equal calls are equal."""
         task = self.app.tasks.get(name)
         if dump and hasattr(task, "arguments"):
-            args, kwargs = task.arguments.dump(args, kwargs, task.serializer)
+            args, kwargs, _ = task.arguments.pack(Call(args, kwargs), task.serializer, check=False)
         if task is not None:
-            bound = inspect.signature(task.run).bind_partial(*args, **kwargs)
+            bound = signature_of(task.run).bind_partial(*args, **kwargs)
             bound.apply_defaults()
             args, kwargs = (), bound.arguments
         return json.dumps([args, kwargs], sort_keys=True, default=repr)

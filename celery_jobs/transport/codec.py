@@ -1,6 +1,7 @@
 """kombu's `dumps` and `loads`, without its building a new JSON encoder or decoder for each call."""
 
 import json
+import marshal
 from collections.abc import Collection
 from typing import Any
 
@@ -28,6 +29,7 @@ def from_json(data: bytes | str) -> Any:
 def plain_json(value: Any) -> bytes | None:
     """The same for writing. Whatever msgspec would change does not read back as it was."""
     try:
+        marshal.dumps(value)  # It refuses subclasses, whose own `items()` msgspec would not call.
         data = msgspec.json.encode(value)
         return data if msgspec.json.decode(data) == value else None
     except Exception:

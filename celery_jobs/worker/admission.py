@@ -54,7 +54,7 @@ def _apply_rules(runtime: Runtime, task: Any, plan: Plan) -> dict[int, Ending]:
 
     def cells(member: Member) -> Any:
         salt = runtime.flow_salt
-        return rules.cells(task, member.args, member.kwargs, salt, member.scope) if rules else {}
+        return rules.cells(task, member.call, salt, member.scope) if rules else {}
 
     shared = cells(plan.members[0])
     for member in plan.members:

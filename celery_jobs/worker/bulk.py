@@ -70,8 +70,7 @@ class Call:
         for member in sorted(plan.members, key=lambda one: (-one.job.priority, one.job.key)):
             if member.job.key not in stopped:
                 try:
-                    [payload] = member.args
-                    self.payloads[member.job.id] = task.arguments.load_payload(payload)
+                    [self.payloads[member.job.id]] = task.arguments.unpack(member.call).args
                     self._members.append(member)
                 except (WrongArguments, ValueError) as error:
                     self._misfits.append(

@@ -11,6 +11,8 @@ from celery.exceptions import Ignore, Reject, Retry, WorkerLostError
 from celery.utils.serialization import UnpickleableExceptionWrapper
 
 from celery_jobs import events
+from celery_jobs.arguments import steps
+from celery_jobs.arguments.parameters import PACKING
 from celery_jobs.encryption.redaction import HIDDEN
 from celery_jobs.job import Job
 from celery_jobs.lifecycle import history, postrun
@@ -57,6 +59,8 @@ def _run(runtime: Runtime, plan: Plan, attempt: Attempt) -> Report:
     if job and job.started:
         raise WorkerLostError("Its worker died or was stopped while running it")
     call = None
+    if payload[2] or plan.name in steps.MAPS:
+        payload = _unembedded(runtime, plan, attempt)
     if plan.members:
         if unfit := bulk.read(runtime, plan.members, plan.secret, plan.members[0].scope):
             plan.members = tuple(one for one in plan.members if one.job.key not in unfit)
@@ -79,6 +83,16 @@ def _run(runtime: Runtime, plan: Plan, attempt: Attempt) -> Report:
     if failed or attempt.error:
         _drop_frames(attempt.error, exc)
     return (failed, HIDDEN if plan.secret and not failed else value, seconds), ending
+
+
+def _unembedded(runtime: Runtime, plan: Plan, attempt: Attempt) -> Any:
+    """The payload for Celery, which would take the packing for a header."""
+    args, kwargs, canvas = plan.payload
+    canvas = dict(canvas)
+    attempt.packing = canvas.pop(PACKING, None)
+    if steps.has_any(plan.name, canvas):
+        return steps.receive(runtime.tasks, plan.name, (args, kwargs, canvas))
+    return args, kwargs, canvas
 
 
 def _conclude(

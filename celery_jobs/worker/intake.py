@@ -8,6 +8,7 @@ from typing import Any
 from celery.exceptions import NotRegistered
 from celery.worker import state
 
+from celery_jobs.arguments.parameters import LOOSE, PACKING
 from celery_jobs.encryption.redaction import HIDDEN
 from celery_jobs.errors import UnknownTask, UnreadableMessage
 from celery_jobs.flow.names import scope_of
@@ -15,7 +16,14 @@ from celery_jobs.job import Job
 from celery_jobs.lifecycle.context import call_failed_hook
 from celery_jobs.lifecycle.finish import Ending
 from celery_jobs.plugin import CONTENT_TYPE
-from celery_jobs.transport.wire import ALONE_PROPERTY, RULES_PROPERTY, split_payload, take_history
+from celery_jobs.runtime import Broker
+from celery_jobs.transport.wire import (
+    ALONE_PROPERTY,
+    MAX_ATTEMPTS_PROPERTY,
+    RULES_PROPERTY,
+    split_payload,
+    take_history,
+)
 from celery_jobs.worker import authentication
 from celery_jobs.worker.delivery import Delivery, StoredDelivery
 
@@ -63,6 +71,8 @@ def admit(message: Any, delivery: Delivery, known: Container[str]) -> None:
     canvas = _canvas_only(canvas) if canvas is payload or suspect else canvas
     if suspect:
         authentication.check_clear(delivery, canvas)
+    if delivery.is_job and PACKING not in canvas and _may_be_flattened(message, delivery):
+        canvas = {**canvas, PACKING: LOOSE}
     delivery.payload = args, kwargs, canvas
     if delivery.secret:
         headers["argsrepr"] = headers["kwargsrepr"] = HIDDEN
@@ -82,7 +92,17 @@ def admit(message: Any, delivery: Delivery, known: Container[str]) -> None:
 
 
 def _canvas_only(body: dict[str, Any]) -> dict[str, Any]:
-    return {part: body.get(part) for part in (*_CANVAS, "errbacks")}
+    return {part: body[part] for part in (*_CANVAS, "errbacks", PACKING) if part in body}
+
+
+def _may_be_flattened(message: Any, delivery: Delivery) -> bool:
+    """Whether a sender that knew the Job may have stored its records with no packing, as version
+    0.1 did. A plain task's message must reach the handler as it is, whatever the annotations."""
+    task = delivery.task
+    unmarked = task.max_attempts is None or delivery.runtime.broker is Broker.OTHER
+    return task.arguments.could_be_converted and (
+        unmarked or MAX_ATTEMPTS_PROPERTY in message.properties
+    )
 
 
 def _protocol_1_fields(message: Any) -> dict[str, Any]:

@@ -5,6 +5,7 @@ from typing import Any
 from celery.worker import state
 from msgspec import Struct, structs
 
+from celery_jobs.arguments.parameters import PACKING, Call
 from celery_jobs.flow.names import Scope
 from celery_jobs.lifecycle.finish import DROPPED, SKIPPED, Ending
 from celery_jobs.storage import Record
@@ -24,9 +25,15 @@ class Member(Struct):
     late: bool = False
     ignores_result: bool = False
     scope: Scope = ()
+    packing: Any = None
+
+    @property
+    def call(self) -> Call:
+        return Call(self.args, self.kwargs, self.packing)
 
     def take_from(self, one: StoredDelivery) -> None:
-        self.args, self.kwargs, _ = one.payload
+        self.args, self.kwargs, canvas = one.payload
+        self.packing = canvas.get(PACKING)
         ignores = one.task.ignore_result if one.ignores_result is None else one.ignores_result
         self.late, self.ignores_result, self.scope = one.late, bool(ignores), one.scope
 

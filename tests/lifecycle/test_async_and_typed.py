@@ -56,7 +56,7 @@ def test_arguments_arrive_as_annotated(site, serializer):
 def test_typed_arguments_travel_by_every_route(anywhere):
     anywhere.worker(app=APP)
     results = [
-        Order.delay(LINES, WHO, str(ID), at=AT.isoformat()),
+        Order.delay(LINES, WHO, ID, at=AT),
         anywhere.app.send_task("order", [LINES, WHO, ID], {"at": AT}),
         dispatch(echo.s(1) | Order.si(LINES, WHO, ID, at=AT)),
     ]
@@ -68,12 +68,17 @@ def test_typed_arguments_travel_by_every_route(anywhere):
 @pytest.mark.parametrize(
     ("signature", "message"),
     [
-        (lambda: Order.s("lines", WHO), "'lines' does not fit its annotation: Expected `array`"),
-        (lambda: Order.s([{"size": "xl", "price": 1}], WHO), r"\$\[0\].size"),
-        (lambda: Order.s([], {"id": "x"}), "'who'"),
-        (lambda: Order.s([], WHO, 5), "'ids'"),
-        (lambda: Order.s([], WHO, at="noon"), "'at'"),
-        (lambda: Order.s([object()], WHO), "cannot be sent"),
+        (
+            lambda: Order.s("lines", WHO),
+            r"^order: `lines` is annotated `list\[Line\]` but got `str`",
+        ),
+        (lambda: Order.s([{"size": "s", "price": 1}], WHO), "a list whose items do not fit"),
+        (lambda: Order.s([], None), r"but got None; write `Customer \| None`"),
+        (lambda: Order.s([], WHO, str(ID)), "`ids` is annotated `UUID` but got `str`; pass a"),
+        (lambda: Order.s([], WHO, at=AT.isoformat()), "`at`"),
+        (lambda: Order.s([Line(object(), 1)], WHO), "`lines` holds a.* object, which json cannot"),
+        (lambda: echo.s() | Order.si([], 7), "`who`"),
+        (lambda: echo.s() | Order.s(7), "`who`"),
     ],
 )
 def test_a_wrong_call_raises_at_dispatch(site, signature, message):
@@ -87,7 +92,7 @@ def test_wrong_arguments_from_elsewhere_fail_at_once(site):
     result = stranger.send_task("order", ["not lines", {}])
     site.configure(jobs_key=None).jobs.process()
     [job] = site.jobs.failed()
-    assert (job.id, job.attempts, "'lines'" in job.fail_reason) == (result.id, 1, True)
+    assert (job.id, job.attempts, "`lines`" in job.fail_reason) == (result.id, 1, True)
 
 
 def test_loose_annotations_leave_values_as_they_are(site):
