@@ -4,6 +4,7 @@ import difflib
 import inspect
 import math
 import pkgutil
+import re
 from collections.abc import Iterable
 from datetime import timedelta
 from typing import Any
@@ -12,6 +13,8 @@ from celery_jobs.errors import ConfigurationError
 
 MAX_SECONDS = 100 * 365 * 24 * 3600
 MAX_LABEL_CHARACTERS = 255
+MAX_BYTES = 2**50
+_SIZE = re.compile(r"(.+?)\s*(?:([kmgt])(i?))?(?:b|bytes?)?", re.IGNORECASE)
 
 
 def _number(value: Any) -> float:
@@ -38,6 +41,25 @@ def integer(what: str, value: Any, minimum: int, maximum: float = math.inf) -> i
     if not (minimum <= number <= maximum and number.is_integer()):
         span = f"{minimum} or more" if maximum == math.inf else f"from {minimum} to {maximum}"
         raise ConfigurationError(f"{what} is {value!r}; use a whole number, {span}")
+    return int(number)
+
+
+def size(what: str, value: Any) -> int:
+    """A number of bytes, or text with a unit: "64MB" is 64,000,000, and "64 MiB" 64 * 2**20."""
+    number = _number(value)
+    if isinstance(value, str) and (match := _SIZE.fullmatch(value.strip())):
+        digits, prefix, binary = match.groups()
+        if re.fullmatch(r"\d{1,3}(,\d{3})+", digits):
+            digits = digits.replace(",", "")
+        number = _number(digits)
+        if prefix:
+            unit = (1024 if binary else 1000) ** ("kmgt".index(prefix.lower()) + 1)
+            number = (number * unit + 0.5) // 1
+    if not (0 <= number <= MAX_BYTES and number.is_integer()):
+        raise ConfigurationError(
+            f"{what} is {value!r}; use a whole number of bytes, or text such as '64 MiB', "
+            "from 0 to 1024 TiB"
+        )
     return int(number)
 
 

@@ -1,7 +1,9 @@
 """`result_backend = "jobs"`: results, groups and chords in the job storage."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, TypeVar
 
 from celery import states
@@ -11,10 +13,11 @@ from celery.exceptions import ChordError
 from celery.result import allow_join_result
 from kombu.utils.encoding import ensure_bytes
 
-from celery_jobs.errors import ConfigurationError
-from celery_jobs.lifecycle.attempt import current_attempt, outlast_outage
+from celery_jobs.errors import ConfigurationError, QueueUnavailable
+from celery_jobs.lifecycle.attempt import Attempt, current_attempt, outlast_outage
 from celery_jobs.runtime import runtime_of
 from celery_jobs.storage import Change, Coordinator, ValueStore
+from celery_jobs.storage.base import Capped
 
 logger = logging.getLogger(__name__)
 
@@ -23,6 +26,32 @@ T = TypeVar("T")
 POLL_SECONDS = 0.02
 #: How much longer than a result an unfinished chord is kept: its members may wait that long.
 CHORD_SECONDS = 366 * 24 * 3600
+
+#: By a task's last state: what is stored in place of a result that has been dropped.
+_MARKERS = {state: f"dropped:{state}" for state in states.READY_STATES}
+_DROPPED_STATES = {marker.encode(): state for state, marker in _MARKERS.items()}
+#: While a task's state is being stored: that state, and the chord that needs it, if there is one.
+_storing: ContextVar[tuple[str | None, str | None]] = ContextVar(
+    "celery_jobs.storing", default=(None, None)
+)
+
+
+class ResultDropped(RuntimeError):
+    """The task has ended, and Redis had no room to keep its result."""
+
+
+class _DroppedMeta(dict[str, Any]):
+    """Has the task's true state: `get()` on a later step of a chain would raise for a FAILURE."""
+
+    def __bool__(self) -> bool:
+        # Or `AsyncResult` would cache it, and `get()` would return the error, not raise it.
+        return False
+
+
+def _unless_dropped(meta: Any) -> Any:
+    if isinstance(meta, _DroppedMeta):
+        raise meta["result"]
+    return meta
 
 
 class StorageBackend(KeyValueStoreBackend):  # type: ignore[misc]
@@ -49,8 +78,49 @@ class StorageBackend(KeyValueStoreBackend):  # type: ignore[misc]
     def mget(self, keys: Sequence[str]) -> list[bytes | None]:
         return self._use(lambda store: store.get_values(keys))
 
+    def decode_result(self, payload: Any) -> Any:
+        if (state := _DROPPED_STATES.get(payload)) is None:
+            return super().decode_result(payload)
+        error = ResultDropped(
+            f"The task ended in {state}, but Redis had no room to keep its result; raise "
+            "maxmemory, lower result_expires, or set ignore_result where nobody reads the results"
+        )
+        return _DroppedMeta(status=state, result=error, traceback=None)
+
+    def store_result(
+        self,
+        task_id: str,
+        result: Any,
+        state: str,
+        traceback: Any = None,
+        request: Any = None,
+        **kwargs: Any,
+    ) -> Any:
+        token = _storing.set((state, getattr(request, "chord", None) and request.group))
+        try:
+            return super().store_result(task_id, result, state, traceback, request, **kwargs)
+        finally:
+            _storing.reset(token)
+
     def set(self, key: str, value: str | bytes) -> None:
-        self._use(lambda store: store.set_value(key, ensure_bytes(value), self.expires or None))
+        state, group = _storing.get()
+        if self._set_if_room(key, ensure_bytes(value), _MARKERS.get(state), group):
+            return
+        if state is None and current_attempt.get() is None:  # Such as `GroupResult.save()`.
+            raise QueueUnavailable(f"Redis has no room for {key}; raise maxmemory")
+        logger.warning("Redis has no room for %s, which is dropped; raise maxmemory", key)
+
+    def _set_if_room(
+        self, key: str, value: bytes, marker: str | None = None, group: str | None = None
+    ) -> bool:
+        def write(store: ValueStore) -> bool:
+            if isinstance(store, Capped):
+                pin = self.get_key_for_chord(group, ".open") if group else None
+                return store.set_result(key, value, self.expires or None, marker=marker, pin=pin)
+            store.set_value(key, value, self.expires or None)
+            return True
+
+        return self._use(write)
 
     def delete(self, key: str) -> None:
         self._use(lambda store: store.delete_value(key))
@@ -60,26 +130,39 @@ class StorageBackend(KeyValueStoreBackend):  # type: ignore[misc]
         keys = [self.get_key_for_task(task_id) for task_id in task_ids]
         found = zip(keys, self.mget(keys), strict=True)
         failed = [
-            k
-            for k, value in found
-            if value and self.decode(value)["status"] in states.EXCEPTION_STATES
+            k for k, value in found if value and self._state_of(value) in states.EXCEPTION_STATES
         ]
-        if isinstance(storage := runtime_of(self.app).storage, Coordinator) and failed:
-            storage.commit(Change(values=dict.fromkeys(failed, (None, None))))
-        else:
-            for key in failed:
-                self.delete(key)
+        if failed:
+            self._delete_all(failed)
+
+    def _state_of(self, value: bytes) -> str:
+        return _DROPPED_STATES.get(value) or str(self.decode(value)["status"])
+
+    def _delete_all(self, keys: list[str]) -> None:
+        def write(store: ValueStore) -> None:
+            if isinstance(store, Coordinator):
+                store.commit(Change(values=dict.fromkeys(keys, (None, None))))
+            else:
+                for key in keys:
+                    store.delete_value(key)
+
+        self._use(write)
 
     def wait_for(self, task_id: str, timeout: Any = None, interval: Any = None, **kw: Any) -> Any:
-        return super().wait_for(task_id, timeout, min(interval or 1, POLL_SECONDS), **kw)
+        meta = super().wait_for(task_id, timeout, min(interval or 1, POLL_SECONDS), **kw)
+        return _unless_dropped(meta)
 
     def get_many(self, task_ids: Any, timeout: Any = None, interval: Any = None, **kw: Any) -> Any:
         # Each poll asks for every result that is still missing.
         pause = max(POLL_SECONDS, len(task_ids) / 10_000)
-        return super().get_many(task_ids, timeout, min(interval or 1, pause), **kw)
+        for id, meta in super().get_many(task_ids, timeout, min(interval or 1, pause), **kw):
+            yield id, _unless_dropped(meta)
 
     def apply_chord(self, header_result_args: Any, body: Any, **_: Any) -> None:
         header = self.app.GroupResult(*header_result_args)
+        if isinstance(storage := runtime_of(self.app).storage, Capped):
+            storage.check_room()  # Or each refused dispatch would leave its chord's state behind.
+            self._keep(self.get_key_for_chord(header.id, ".open"), "1")
         self._keep(self.get_key_for_group(header.id), self.encode({"result": header.as_tuple()}))
 
     def set_chord_size(self, group_id: str, chord_size: int) -> None:
@@ -99,13 +182,13 @@ class StorageBackend(KeyValueStoreBackend):  # type: ignore[misc]
         ended = self._use(lambda store: store.add_member(members, request.id, self.expires or None))
         expected, called = self.mget([size, done])
         if not called and ended >= int(expected or request.chord.get("chord_size") or ended + 1):
-            self._call_body(group, maybe_signature(request.chord, app=self.app))
+            with _as_follow_up():
+                self._call_body(group, maybe_signature(request.chord, app=self.app))
             # Only now: after a crash in between, the member's next run calls the body.
-            self.set(done, "1")
-            kept = [size, self.get_key_for_group(group)]
-            for key, value in zip(kept, self.mget(kept), strict=True):
-                if value:
-                    self.set(key, value)
+            self._set_if_room(done, b"1")
+            if header := self.get(key := self.get_key_for_group(group)):
+                self._set_if_room(key, header)  # From now on it lasts as long as a result.
+            self._delete_all([members, size, self.get_key_for_chord(group, ".open")])
 
     def _call_body(self, group: str, body: Any) -> None:
         try:
@@ -120,3 +203,14 @@ class StorageBackend(KeyValueStoreBackend):  # type: ignore[misc]
             error = ChordError(f"Dependency raised {exc!r}")
             error.__cause__ = exc
             self.chord_error_from_stack(body, error)
+
+
+@contextmanager
+def _as_follow_up() -> Iterator[None]:
+    """A chord's last member may be a plain task, whose attempt does not note that it returned."""
+    attempt = current_attempt.get() or Attempt("")
+    returned, attempt.returned = attempt.returned, True
+    try:
+        yield
+    finally:
+        attempt.returned = returned

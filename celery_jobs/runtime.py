@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Callable
 from enum import Enum
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from celery import _state
@@ -16,9 +17,11 @@ from celery_jobs.encryption.policy import Policy
 from celery_jobs.errors import ConfigurationError
 from celery_jobs.flow.ledger import coordinator
 from celery_jobs.flow.names import load_salt
+from celery_jobs.lifecycle.attempt import current_attempt
 from celery_jobs.lifecycle.audience import Audience
 from celery_jobs.settings import Settings
 from celery_jobs.storage import Storage, open_storage
+from celery_jobs.storage.base import Capped
 from celery_jobs.storage.sqlite import SQLiteStorage
 
 EAGER = "task_always_eager"
@@ -116,8 +119,20 @@ class Runtime:
         """The storage of jobs that are really sent, whether or not eager mode is on."""
         if self._storage is None:
             with self._resolving:
-                self._storage = self._storage or self._resolve_storage()
+                storage = self._storage or self._resolve_storage()
+                if isinstance(storage, Capped):
+                    storage.is_follow_up = _is_follow_up
+                if isinstance(storage, SQLiteStorage):
+                    exempts_none = all(self.settings.encrypt_tasks.values())
+                    storage.is_encrypted = self.encryption.requires and exempts_none
+                self._storage = storage
         return self._storage
+
+    @property
+    def storage_file(self) -> Path | None:
+        """The absolute path of a SQLite storage."""
+        storage = self.lasting_storage
+        return storage.path if isinstance(storage, SQLiteStorage) else None
 
     def _resolve_storage(self) -> Storage:
         timeout = self.settings.dispatch_timeout
@@ -140,7 +155,7 @@ class Runtime:
             return self._in_memory
         raise ConfigurationError(
             "This app has no storage for jobs; set jobs_database_url, or use a broker URL such as "
-            "jobs+sqlite:///jobs.db"
+            "jobs+sqlite:////srv/shop/jobs.db"
         )
 
     def _broker_options(self) -> dict[str, Any]:
@@ -171,6 +186,11 @@ class Runtime:
     @cached_property
     def audience(self) -> Audience:
         return Audience(lambda: self.storage, self.settings.keyring)
+
+
+def _is_follow_up() -> bool:
+    attempt = current_attempt.get()
+    return bool(attempt and attempt.returned)
 
 
 def find_runtime(app: Any) -> Runtime | None:

@@ -9,6 +9,7 @@ from celery_jobs import parsing
 from celery_jobs.compression import MAX_PAYLOAD_BYTES
 from celery_jobs.encryption.keys import Keyring
 from celery_jobs.errors import ConfigurationError
+from celery_jobs.storage import Retention
 
 DEFAULTS: dict[str, Any] = {
     "jobs_database_url": None,
@@ -16,6 +17,7 @@ DEFAULTS: dict[str, Any] = {
     "jobs_dispatch_timeout": 5,
     "jobs_max_payload": 16 * 1024 * 1024,
     "jobs_task_failures": 10_000,
+    "jobs_retention_bytes": 64 * 1024 * 1024,
     "jobs_key": None,
     "jobs_encryption": None,
     "jobs_encrypt_tasks": {},
@@ -33,6 +35,7 @@ class Settings:
     dispatch_timeout: float
     max_payload: int
     task_failures: int
+    retention_bytes: int
     keyring: Keyring
     encryption: str
     encrypt_tasks: Mapping[str, bool]
@@ -42,6 +45,11 @@ class Settings:
 
     def __repr__(self) -> str:
         return "<Settings>"  # The URL may hold a password.
+
+    @property
+    def retention(self) -> Retention:
+        """The limits on plain tasks' failures."""
+        return Retention(self.task_failures, self.retention_bytes)
 
     @classmethod
     def read(cls, conf: Any) -> "Settings":
@@ -61,6 +69,7 @@ class Settings:
             task_failures=parsing.integer(
                 "jobs_task_failures", given["jobs_task_failures"], 0, 10**9
             ),
+            retention_bytes=parsing.size("jobs_retention_bytes", given["jobs_retention_bytes"]),
             keyring=keyring,
             encryption=mode,
             encrypt_tasks=_patterns(given["jobs_encrypt_tasks"]),
@@ -91,7 +100,7 @@ def _given(conf: Any) -> dict[str, Any]:
 def _url(value: Any) -> str | None:
     if value is not None and not (isinstance(value, str) and value.strip()):
         raise ConfigurationError(
-            "jobs_database_url is empty or not text; use a URL such as sqlite:///jobs.db"
+            "jobs_database_url is empty or not text; use a URL such as sqlite:////srv/shop/jobs.db"
         )
     return value.strip() if value else None
 

@@ -1,7 +1,7 @@
 """A storage that keeps each job in a file, to show what the core interface takes.
 
     app = Celery("shop", broker="jobs://")
-    celery_jobs.install(app, storage=FolderStorage("jobs"))
+    celery_jobs.install(app, storage=FolderStorage("/srv/shop/jobs"))
 
 It reads the whole folder for each call, so it suits a few hundred jobs, on Linux or macOS.
 """
@@ -20,7 +20,7 @@ from celery_jobs.storage import Record, Storage, interleave
 class FolderStorage(Storage):
     def __init__(self, folder):
         self.folder = Path(folder)
-        self.folder.mkdir(parents=True, exist_ok=True)
+        self.folder.mkdir(0o770, parents=True, exist_ok=True)
 
     @contextmanager
     def _locked(self):

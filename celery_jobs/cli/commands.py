@@ -87,6 +87,8 @@ def status(runtime: Runtime, as_json: bool) -> None:
     rows = overview.queues(runtime)
     if as_json:
         return output.array(rows)
+    if path := runtime.storage_file:
+        click.echo(f"Storage: {output.plain(path)}\n")
     for row in rows:
         del row["paused"]
         row["oldest"] = display.duration(row.pop("oldest_seconds"))

@@ -65,7 +65,7 @@ def keep_failure(runtime: Runtime, request: Any, exc: BaseException) -> None:
     if not runtime.is_eager:  # Then the caller of `apply` has the failure in hand.
         return
     task, attempt = app.tasks[request.task], current_attempt.get()
-    plain, keep = not is_job(task), runtime.settings.task_failures
+    plain, keep = not is_job(task), runtime.settings.retention
     try:
         body: Any = request.args, request.kwargs, {}
         content_type, encoding, data = serialization.dumps(body, task.serializer)
@@ -79,4 +79,4 @@ def keep_failure(runtime: Runtime, request: Any, exc: BaseException) -> None:
     earlier = attempt.history if attempt and attempt.id == request.id else ""
     errors = history.extend(earlier, history.entry(exc, job.id, None))
     runtime.storage.push([as_failed(job, request.retries + 1, errors, prunable=plain)])
-    runtime.storage.flush(keep=keep)
+    runtime.storage.prune_failures(keep)

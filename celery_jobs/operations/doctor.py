@@ -38,6 +38,8 @@ def _storage(runtime: Runtime) -> Iterator[Finding]:
     runtime.storage.check()
     kind = type(runtime.storage).__name__
     yield Finding("storage", "ok", f"{kind} answers, has a known schema and evicts no jobs")
+    if path := runtime.storage_file:
+        yield Finding("storage", "ok", f"the file is {path}")
     for warning in inspectable(runtime).warnings():
         yield Finding("storage", "warning", warning)
 

@@ -12,7 +12,16 @@ from celery_jobs.storage.base import (
     Watcher,
     interleave,
 )
-from celery_jobs.storage.records import Change, Claim, Demand, NewJob, Outcome, Record, Wake
+from celery_jobs.storage.records import (
+    Change,
+    Claim,
+    Demand,
+    NewJob,
+    Outcome,
+    Record,
+    Retention,
+    Wake,
+)
 from celery_jobs.storage.url import open_storage
 
 __all__ = [
@@ -26,6 +35,7 @@ __all__ = [
     "Noticeboard",
     "Outcome",
     "Record",
+    "Retention",
     "Storage",
     "Transactional",
     "ValueStore",

@@ -7,7 +7,7 @@ server in time raises `QueueUnavailable`.
 import heapq
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
 from operator import itemgetter
 from typing import TypeVar
@@ -22,6 +22,7 @@ from celery_jobs.storage.records import (
     NewJob,
     Outcome,
     Record,
+    Retention,
     State,
     Tally,
     View,
@@ -87,6 +88,16 @@ class Storage(ABC):
         """A busy worker's whole turn. Override it to save a round trip."""
         self.finish(outcomes)
         return self.claim(demand)
+
+    def prune_failures(self, retention: Retention) -> int:
+        """Delete the oldest prunable failures until the rest are within limits. Return how many.
+
+        This limits only their number. Override it to limit their bytes and age too.
+        """
+        return self.flush(keep=retention.jobs)
+
+    def erase_deleted(self) -> None:  # noqa: B027
+        """Remove any trace of deleted jobs from files. Called when a worker or `process()` ends."""
 
     def check(self) -> None:  # noqa: B027
         """Raise `ConfigurationError` if this storage could lose jobs as it is set up."""
@@ -175,6 +186,32 @@ class ValueStore(ABC):
     def members(self, name: str) -> set[str]: ...
 
 
+class Capped(ValueStore):
+    """A storage with a memory limit, at which it refuses new jobs."""
+
+    #: Whether the caller is sending what follows a job that has ended. That is stored even in a
+    #: full storage, which only drains if such jobs can finish.
+    is_follow_up: Callable[[], bool] = staticmethod(lambda: False)
+
+    @abstractmethod
+    def capacity(self) -> int:
+        """The limit in bytes, or 0 while there is none."""
+
+    @abstractmethod
+    def check_room(self) -> None:
+        """Raise `QueueUnavailable` if a new job would be refused."""
+
+    @abstractmethod
+    def set_result(
+        self, name: str, value: bytes, ttl: float | None, *, marker: str | None, pin: str | None
+    ) -> bool:
+        """Store a value that may be dropped for lack of room, and return whether it fitted.
+
+        If it is dropped, now or later, its `marker` of up to 32 bytes takes its place for a while.
+        One that has a `pin` goes last, for as long as the value of that name exists.
+        """
+
+
 class Noticeboard(ABC):
     """Short-lived messages that every reader sees. Needed by remote control and events."""
 
@@ -246,7 +283,7 @@ class Inspectable(Listable):
         """The name, value and seconds to live of each value whose name starts like this."""
 
     def warnings(self) -> list[str]:
-        """What in the server's set-up could lose jobs in a crash, each with its fix."""
+        """What in the set-up could lose or expose jobs, each with its fix."""
         return []
 
 

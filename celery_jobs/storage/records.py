@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import ClassVar, Literal, NamedTuple
 
 #: Jobs use -100 to 100. A plain task may bring any priority that RabbitMQ allows.
 MAX_PRIORITY = 255
@@ -26,7 +26,7 @@ class NewJob(NamedTuple):
     delay: float = 0.0
     attempts: int = 0
     errors: str = ""
-    #: For a failed job: whether `Storage.flush(keep=…)` may delete it, and its last error's type.
+    #: For a failed job: whether pruning may delete it, and its last error's type.
     prunable: bool = False
     error: str = ""
     #: For a `Coordinator` only: the line that it waits in, and what flow rules note about it.
@@ -152,6 +152,22 @@ class Change:
     def must_last(self) -> bool:
         """Whether to wait until it is durable. Losing any other only makes jobs run again."""
         return bool(self.jobs or self.values or self.cancel or self.ties)
+
+
+@dataclass(frozen=True)
+class Retention:
+    """Limits on the prunable failures: their number, their size together, and each one's age."""
+
+    #: What each counts for besides its message and errors: its other fields, and its index entries.
+    RECORD_BYTES: ClassVar[int] = 1024
+
+    jobs: int
+    bytes: int
+    seconds: float = 30 * 24 * 3600
+
+    def allows(self, jobs: int, size: int) -> bool:
+        """`size` is the length of their messages and errors."""
+        return jobs <= self.jobs and size + jobs * self.RECORD_BYTES <= self.bytes
 
 
 class Tally(NamedTuple):

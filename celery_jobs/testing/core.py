@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from celery_jobs.storage import Claim, Demand, Outcome, Storage
+from celery_jobs.storage import Claim, Demand, Outcome, Retention, Storage
 from celery_jobs.testing.helpers import claim, eventually, fail, ids, job
 
 ODD_TEXT = "é'\"; DROP TABLE x; -- %s {0} $1 \\ */ ]] 😀 :a|b"
@@ -186,6 +186,8 @@ class CoreContract:
         storage.push([job("3", state="failed", prunable=True)])
         assert storage.flush(keep=2) == 1
         assert ids(storage.failed()) == ["3", "2", "kept"]
+        assert storage.prune_failures(Retention(jobs=1, bytes=10**6)) == 1
+        assert ids(storage.failed()) == ["3", "kept"]
 
     def test_racing_workers_never_share_a_job(self, storage: Storage) -> None:
         storage.push([job(str(n)) for n in range(200)])

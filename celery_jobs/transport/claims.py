@@ -15,12 +15,25 @@ from typing import TypeVar
 from celery_jobs.errors import QueueUnavailable
 from celery_jobs.flow import engine
 from celery_jobs.flow.ledger import coordinator
-from celery_jobs.storage import Change, Claim, Demand, NewJob, Outcome, Record, Storage, Wake
+from celery_jobs.settings import DEFAULTS, Settings
+from celery_jobs.storage import (
+    Change,
+    Claim,
+    Demand,
+    NewJob,
+    Outcome,
+    Record,
+    Retention,
+    Storage,
+    Wake,
+)
 from celery_jobs.transport.meter import Meter
+from celery_jobs.transport.retention import Pruner
 
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
+C = TypeVar("C", bound="Claims")
 #: An outcome waits for others to share its write for no longer than these two together.
 TICK_SECONDS, BUSY_SECONDS = 0.05, 0.04
 OUTAGE_TICK_SECONDS = 0.25
@@ -30,8 +43,15 @@ STEP_ASIDE_SECONDS = 0.2
 
 
 class Claims:
-    def __init__(self, storage: Storage, lease: float, task_failures: int) -> None:
+    def __init__(
+        self, storage: Storage, lease: float, task_failures: int, retention_bytes: int | None = None
+    ) -> None:
+        """Without `retention_bytes`, it prunes only after storing a failure of its own."""
         self.storage, self.lease, self.task_failures = storage, lease, task_failures
+        self._sweeps = retention_bytes is not None
+        if retention_bytes is None:
+            retention_bytes = DEFAULTS["jobs_retention_bytes"]
+        self._pruner = Pruner(storage, Retention(task_failures, retention_bytes))
         #: Claimed, with no outcome yet.
         self.open: dict[Claim, Record] = {}
         #: Those that are in a pool's hands, and must outlive a lost connection.
@@ -55,14 +75,17 @@ class Claims:
         self._outcomes: deque[Outcome] = deque()
         self._tied: deque[engine.Finished] = deque()
         self._starts: deque[Claim] = deque()
-        self._failures: deque[NewJob] = deque(maxlen=task_failures)
-        self._prune = False
+        self._failures: deque[NewJob] = deque()
         self._writing = threading.RLock()
         self._keeper_lock = threading.Lock()
         self._keeper: threading.Thread | None = None
         self._last_contact = self._renewed = time.monotonic()
         self._reap_from = self._last_take = 0.0
         self._clock_gap = time.time() - time.monotonic()
+
+    @classmethod
+    def configured(cls: type[C], storage: Storage, settings: Settings) -> C:
+        return cls(storage, settings.lease, settings.task_failures, settings.retention_bytes)
 
     def __len__(self) -> int:
         """How much of the prefetch is in use."""
@@ -84,7 +107,17 @@ class Claims:
             self.hold(jobs)
         self._last_take = self._last_contact
         self.fronts.update({job.claim: self._last_contact for job in jobs if job.line})
+        with suppress(QueueUnavailable):  # The caller must get its jobs all the same.
+            self.prune()
         return jobs
+
+    def prune(self) -> None:
+        """Prune plain tasks' failures if one has been stored, or the last time was a while ago."""
+        if self._sweeps:
+            self._pruner.sweep_if_time()
+        if self._pruner.is_due:
+            with self._writing, self.contact():
+                self._pruner.prune()
 
     def hold(self, jobs: Sequence[Record]) -> None:
         """Look after jobs that have just been claimed."""
@@ -99,8 +132,9 @@ class Claims:
 
     def settle(self, outcome: Outcome, tied: engine.Finished | None = None) -> None:
         """The first outcome of a claim counts. `tied` is for a job under flow rules."""
+        job = self.open.get(outcome.claim) if outcome.prunable else None
         if self._close(outcome.claim):
-            if outcome.prunable and not self.task_failures:
+            if job and not self._pruner.admits(job, outcome.errors):
                 outcome = Outcome(outcome.claim, "complete")
             if tied:
                 self._tied.append(tied)
@@ -145,7 +179,8 @@ class Claims:
                 self.flush()
 
     def flush(self) -> None:
-        if not (self._outcomes or self._tied or self._starts or self._failures or self._prune):
+        waiting = self._outcomes or self._tied or self._starts or self._failures
+        if not (waiting or self._pruner.is_due):
             return
         with self._writing, self.contact():
             if self._outcomes:
@@ -157,11 +192,9 @@ class Claims:
                     self.storage.renew(running, self.lease, started=True)
             with _taken(self._failures) as failures:
                 if failures:
-                    self.storage.push(failures)
-                    self._prune = True
-            if self._prune:
-                self.storage.flush(keep=self.task_failures)
-                self._prune = False
+                    self._pruner.store(failures)
+            if self._pruner.is_due:
+                self._pruner.prune()
 
     def close(self) -> None:
         """Give back every claim, and store all that waits. Raises if the storage is down."""
@@ -169,6 +202,7 @@ class Claims:
         self.flush()
         with self._writing, self.contact():
             self.meter.flush(self.storage)
+            self.storage.erase_deleted()
 
     def _with_outcomes(self, write: Callable[[list[Outcome]], T]) -> T:
         with _taken(self._outcomes) as outcomes:
@@ -185,7 +219,7 @@ class Claims:
         claims = [outcome.claim for outcome in outcomes]
         self._leased.difference_update(claims)
         self.lost.difference_update(claims)
-        self._prune = self._prune or any([outcome.prunable for outcome in outcomes])  # noqa: C419
+        self._pruner.is_due |= any([outcome.prunable for outcome in outcomes])  # noqa: C419
 
     @contextmanager
     def contact(self) -> Iterator[None]:
@@ -228,7 +262,7 @@ class Claims:
             with suppress(QueueUnavailable):
                 self._tick()
             with self._keeper_lock:
-                if self._leased or self.down or self._prune or self.meter:
+                if self._leased or self.down or self._pruner.is_due or self.meter:
                     needed = time.monotonic()
                 elif time.monotonic() - needed > IDLE_SECONDS:
                     self._keeper = None
@@ -236,6 +270,9 @@ class Claims:
 
     def _tick(self) -> None:
         was_down = self.down
+        if was_down:
+            with self._writing:
+                self._pruner.trim(self._failures)
         if was_down or (self._leased and time.monotonic() - self._renewed > self.lease / 4):
             with self._writing, self.contact():
                 asked = time.monotonic()
@@ -247,8 +284,10 @@ class Claims:
         changed = was_down or bool(self._outcomes or self._tied)
         # Outcomes go with the next claim, if claims are being made that often.
         busy = time.monotonic() - self._last_take < BUSY_SECONDS
-        if was_down or self._starts or self._prune or not busy:
+        if was_down or self._starts or not busy:
             self.flush()
+        if self._leased:
+            self.prune()
         if self.fronts:
             self._step_aside()
         if self.meter.is_due():

@@ -1,6 +1,7 @@
 """The kombu transport behind `jobs+…://` and `jobs://` broker URLs."""
 
 from collections import defaultdict
+from contextlib import suppress
 from functools import cached_property
 from importlib.metadata import version
 from typing import Any
@@ -8,9 +9,10 @@ from typing import Any
 from kombu.exceptions import ChannelError
 from kombu.transport import base
 
-from celery_jobs.errors import QueueUnavailable
+from celery_jobs.errors import ConfigurationError, QueueUnavailable
 from celery_jobs.settings import DEFAULTS
 from celery_jobs.storage import Noticeboard, Storage, open_storage
+from celery_jobs.storage.sqlite import from_url as open_sqlite
 from celery_jobs.storage.url import mask_url
 from celery_jobs.transport.channel import Channel
 from celery_jobs.transport.claims import Claims
@@ -46,8 +48,7 @@ class Transport(base.Transport):  # type: ignore[misc]
     @cached_property
     def claims(self) -> Claims:
         if self._runtime:
-            settings = self._runtime.settings
-            return Claims(self.storage, settings.lease, settings.task_failures)
+            return Claims.configured(self.storage, self._runtime.settings)
         return Claims(self.storage, DEFAULTS["jobs_lease"], DEFAULTS["jobs_task_failures"])
 
     @cached_property
@@ -102,6 +103,9 @@ class Transport(base.Transport):  # type: ignore[misc]
     @classmethod
     def as_uri(cls, uri: str, include_password: bool = False, mask: str = "**") -> str:
         uri = uri if uri.startswith("jobs:") else f"jobs+{uri}"
+        if uri.startswith("jobs+sqlite:"):
+            with suppress(ConfigurationError):
+                return f"jobs+sqlite:///{open_sqlite(uri.removeprefix('jobs+'), 0, {}).path}"
         return uri if include_password else mask_url(uri)
 
     @property

@@ -32,8 +32,7 @@ QUICK_SECONDS = 0.25
 
 class BesideFeed(Feed):
     def __init__(self, runtime: Runtime, consumer: Any, handle: Callable[[Any], None]) -> None:
-        settings = runtime.settings
-        claims = Claims(runtime.lasting_storage, settings.lease, settings.task_failures)
+        claims = Claims.configured(runtime.lasting_storage, runtime.settings)
         super().__init__(Pump(claims), self._deliver_stored)
         self._runtime, self._consumer, self._handle = runtime, consumer, handle
         self._tasks = runtime.tasks
@@ -125,6 +124,7 @@ class BesideFeed(Feed):
         return delivered
 
     def _refill(self, now: float) -> None:
+        self.claims.prune()  # A worker that plain tasks keep busy makes no claim.
         room, inbox = self._room(), self.inbox
         ripe = (
             self._gated

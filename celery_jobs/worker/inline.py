@@ -50,7 +50,7 @@ class Inline:
     def __init__(self, runtime: Runtime, queues: Iterable[str] | None, force: bool = False) -> None:
         self._runtime, self._given, self._force = runtime, queues, force
         settings = runtime.settings
-        self.claims = Claims(runtime.storage, settings.lease, settings.task_failures)
+        self.claims = Claims.configured(runtime.storage, settings)
         self.queues: deque[str] = deque()
         self._reception = Reception(runtime.tasks)
         self._nearby: deque[Record] = deque()

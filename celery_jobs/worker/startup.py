@@ -8,9 +8,11 @@ from celery_jobs.errors import ConfigurationError, QueueUnavailable
 from celery_jobs.flow.ledger import coordinator
 from celery_jobs.job import Job
 from celery_jobs.runtime import Broker, Runtime
+from celery_jobs.storage import Inspectable
 
 logger = logging.getLogger(__name__)
 
+RECHECK_SECONDS = 2.0
 _POOLS_WITHOUT_LIMITS = (
     "celery.concurrency.solo",
     "celery.concurrency.thread",
@@ -39,6 +41,27 @@ def check_storage(runtime: Runtime) -> bool:
         logger.warning("Failed tasks will not be kept. %s", error)
         return False
     return True
+
+
+def warn_of_storage(runtime: Runtime, consumer: Any) -> None:
+    """Log what `doctor` would say of the storage: now, or once the storage answers."""
+    with suppress(ConfigurationError):  # `check_storage` has reported it.
+        if not isinstance(storage := runtime.lasting_storage, Inspectable):
+            return
+        if not (consumer.feed and consumer.feed.claims.down):
+            with suppress(QueueUnavailable):
+                for warning in storage.warnings():
+                    logger.warning("%s", warning)
+                return
+        consumer.timer.call_after(RECHECK_SECONDS, warn_of_storage, (runtime, consumer))
+
+
+def add_to_banner(runtime: Runtime, banner: str) -> str:
+    """Beside a stock broker, Celery's banner would not say where the jobs are."""
+    with suppress(ConfigurationError):
+        if (path := runtime.storage_file) and str(path) not in banner:
+            return f"{banner}[jobs]\n  . storage: {path}\n"
+    return banner
 
 
 def warn_of_limits(app: Any, pool: Any) -> None:

@@ -8,7 +8,7 @@ from kombu.utils.imports import symbol_by_name
 from celery_jobs.backend import FailedJobBackend
 from celery_jobs.errors import ConfigurationError
 from celery_jobs.runtime import current_app, find_runtime, runtime_of
-from celery_jobs.worker import request
+from celery_jobs.worker import request, startup
 from celery_jobs.worker.consumer import Consumer
 
 
@@ -20,6 +20,12 @@ def _prepare_child(**_: Any) -> None:
             request.prepare(task, runtime)
 
 
+@signals.worker_ready.connect  # type: ignore[untyped-decorator]
+def _warn_of_storage(sender: Any, **_: Any) -> None:
+    if isinstance(sender, Consumer):
+        startup.warn_of_storage(sender.runtime, sender)
+
+
 class JobsStep(bootsteps.Step):  # type: ignore[misc]
     def __init__(self, worker: Any, **options: Any) -> None:
         super().__init__(worker, **options)
@@ -28,6 +34,10 @@ class JobsStep(bootsteps.Step):  # type: ignore[misc]
         if not isinstance(worker.app.backend, FailedJobBackend):
             raise ConfigurationError(
                 "app.backend_cls was replaced after install(app); call install(app) last"
+            )
+        if banner := getattr(worker, "startup_info", None):  # An embedded worker has none.
+            worker.startup_info = lambda *args, **kwargs: startup.add_to_banner(
+                runtime, banner(*args, **kwargs)
             )
         # Steps are made before the consumer is, and this keeps a project's own worker_consumer.
         base = symbol_by_name(worker.consumer_cls)

@@ -5,6 +5,7 @@ celery -A django_shop worker
 """
 
 import os
+from pathlib import Path
 
 import django
 from celery import Celery
@@ -18,12 +19,13 @@ from django.views.decorators.http import require_POST
 import celery_jobs
 from celery_jobs import Job, dispatch
 
+database = Path(__file__).resolve().with_name("jobs.db")
 settings.configure(
     ROOT_URLCONF=__name__,
     ALLOWED_HOSTS=["127.0.0.1", "localhost"],
     SECRET_KEY=os.environ.get("SECRET_KEY") or os.urandom(32).hex(),
     DATABASES={"default": {"ENGINE": "django.db.backends.sqlite3", "NAME": "shop.db"}},
-    CELERY_BROKER_URL=os.environ.get("BROKER_URL", "jobs+sqlite:///jobs.db"),
+    CELERY_BROKER_URL=os.environ.get("BROKER_URL", f"jobs+sqlite:///{database}"),
     CELERY_RESULT_BACKEND="jobs",
 )
 django.setup()

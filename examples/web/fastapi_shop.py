@@ -5,6 +5,7 @@ celery -A fastapi_shop worker
 """
 
 import os
+from pathlib import Path
 
 from celery import Celery
 from fastapi import FastAPI
@@ -14,7 +15,8 @@ import celery_jobs
 from celery_jobs import Job, adispatch
 
 web = FastAPI()
-broker = os.environ.get("BROKER_URL", "jobs+sqlite:///jobs.db")
+database = Path(__file__).resolve().with_name("jobs.db")
+broker = os.environ.get("BROKER_URL", f"jobs+sqlite:///{database}")
 app = Celery("fastapi_shop", broker=broker, backend="jobs")
 jobs = celery_jobs.install(app)
 

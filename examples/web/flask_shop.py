@@ -5,6 +5,7 @@ celery -A flask_shop worker
 """
 
 import os
+from pathlib import Path
 
 from celery import Celery, Task
 from flask import Flask, current_app, request
@@ -22,7 +23,8 @@ class InAppContext(Task):
             return self.run(*args, **kwargs)
 
 
-broker = os.environ.get("BROKER_URL", "jobs+sqlite:///jobs.db")
+database = Path(__file__).resolve().with_name("jobs.db")
+broker = os.environ.get("BROKER_URL", f"jobs+sqlite:///{database}")
 app = Celery("flask_shop", broker=broker, backend="jobs", task_cls=InAppContext)
 jobs = celery_jobs.install(app)
 if not broker.startswith("jobs+"):

@@ -140,8 +140,9 @@ def test_everyday_operations_do_not_grow_with_the_backlog(site):
     assert costs[1] < costs[0] * 2
 
 
-def test_claiming_and_ending_a_large_job_does_not_write_it_again(tmp_path):
+def test_claiming_and_ending_a_large_encrypted_job_does_not_write_it_again(tmp_path):
     storage = open_storage(f"sqlite:///{tmp_path}/jobs.db")
+    storage.is_encrypted = True
     storage.push([job("large")._replace(message=os.urandom(10**6))])
     with closing(sqlite3.connect(tmp_path / "jobs.db")) as other:
         other.execute("PRAGMA wal_checkpoint(TRUNCATE)")

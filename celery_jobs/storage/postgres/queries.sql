@@ -76,3 +76,7 @@ SELECT 1 FROM turn
 
 -- name: durability
 SELECT name FROM pg_settings WHERE name IN ('fsync', 'synchronous_commit') AND setting = 'off'
+
+-- name: lock_usage
+-- Or two workers that prune the same failure would both subtract it.
+SELECT pg_advisory_xact_lock(hashtextextended('{schema} prunable', 0))

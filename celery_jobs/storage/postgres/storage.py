@@ -22,11 +22,11 @@ from celery_jobs.storage.base import Transactional, Watcher, interleave, new_tok
 from celery_jobs.storage.postgres.pool import Connection, Pool
 from celery_jobs.storage.records import CLAIM_BYTES, Claim, Demand, NewJob, Outcome, Record
 from celery_jobs.storage.sql import queries
+from celery_jobs.storage.sql.queries import Statement
 from celery_jobs.storage.sql.storage import (
     WAKING,
     Conflict,
     SQLStorage,
-    Statement,
     Written,
     to_record,
     transitions,
@@ -49,6 +49,7 @@ def _statements(schema: str) -> dict[str, str]:
         "shared.sql",
         values=f"{schema}.vals",
         least="least",
+        text_length="octet_length",
         skip_locked="FOR UPDATE SKIP LOCKED",
         **{name: f"{schema}.{name}" for name in ("members", "notices", "paused")},
         **dict.fromkeys(_VIEWS.split(), f"{schema}.jobs"),
@@ -164,7 +165,7 @@ class PostgresStorage(SQLStorage, Transactional):
         return self._use(call)
 
     def push(self, jobs: Sequence[NewJob]) -> None:
-        if any(job.line for job in jobs):
+        if any(job.line or job.prunable for job in jobs):
             super().push(jobs)
         elif jobs:
             self._call("push", _push_values(jobs))
@@ -190,7 +191,8 @@ class PostgresStorage(SQLStorage, Transactional):
     def retry(self, jobs: Sequence[Record]) -> int:
         ordered = sorted(jobs)  # One locking order for everyone.
         rows, messages = [(j.key, j.failed_at) for j in ordered], [j.message for j in ordered]
-        return sum(count for count, _ in self._call("retry_all", _packed(rows, messages)))
+        retried = sum(count for count, _ in self._call("retry_all", _packed(rows, messages)))
+        return self._after_changing_failures(retried)
 
     def _query(self, statements: Sequence[Statement]) -> list[list[Any]]:
         if self._direct and len(statements) == 1 and statements[0][0] in _PREPARED:

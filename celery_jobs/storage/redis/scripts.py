@@ -15,11 +15,11 @@ from celery_jobs.storage.redis.server import Server
 
 
 def _load() -> Iterator[tuple[str, tuple[str, str]]]:
-    common, changes, operations = (
+    common, changes, *scripts = (
         files(__package__).joinpath("lua").joinpath(f"{name}.lua").read_text("utf-8")
-        for name in ("common", "changes", "operations")
+        for name in ("common", "changes", "operations", "results")
     )
-    parts = re.split(r"(?m)^-- name: (\w+)\n", operations)[1:]
+    parts = [part for text in scripts for part in re.split(r"(?m)^-- name: (\w+)\n", text)[1:]]
     for name, source in zip(parts[::2], parts[1::2], strict=True):
         # Lua makes every function anew on each run, so a script gets only those that it names.
         for paragraph in reversed(f"{common}\n{changes}".split("\n\n")):

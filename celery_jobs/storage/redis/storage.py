@@ -3,13 +3,16 @@
 import heapq
 import json
 import re
+import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import asdict
 from typing import Any
 
 from celery_jobs.errors import ConfigurationError
 from celery_jobs.storage.base import (
     PAUSE_NEWS,
+    Capped,
     Coordinator,
     Inspectable,
     Noticeboard,
@@ -31,10 +34,12 @@ from celery_jobs.storage.records import (
     NewJob,
     Outcome,
     Record,
+    Retention,
     State,
     Tally,
     View,
 )
+from celery_jobs.storage.redis.memory import Memory
 from celery_jobs.storage.redis.scripts import (
     Request,
     claim_lists,
@@ -48,12 +53,15 @@ from celery_jobs.storage.redis.server import Server
 SCHEMA_VERSION = 1
 MIN_SERVER_VERSION = (6, 2)
 KEY_DIGITS = 13
+#: How long a reading of `maxmemory`, and a count of the prunable failures, are trusted.
+MEMORY_SECONDS, RECOUNT_SECONDS = 1.0, 600
 
 
-class RedisStorage(Storage, Inspectable, Watchable, Coordinator, Noticeboard):
+class RedisStorage(Storage, Inspectable, Watchable, Coordinator, Capped, Noticeboard):
     def __init__(self, server: Server) -> None:
         self._server, self._prefix = server, server.prefix
         self._checked = False
+        self._memory, self._memory_until = Memory(0, False), 0.0
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self._server,)
@@ -65,8 +73,9 @@ class RedisStorage(Storage, Inspectable, Watchable, Coordinator, Noticeboard):
     def _run(self, script: str, **request: Any) -> Any:
         return self._request(script).send({k: v for k, v in request.items() if v is not None})
 
-    def _info(self) -> dict[str, str]:
-        return dict(re.findall(r"(\w+):(\S*)", self._server.run("INFO").decode(errors="replace")))
+    def _info(self, *section: str) -> dict[str, str]:
+        text = self._server.run("INFO", *section).decode(errors="replace")
+        return dict(re.findall(r"(\w+):(\S*)", text))
 
     def check(self) -> None:
         if self._checked:
@@ -105,7 +114,9 @@ class RedisStorage(Storage, Inspectable, Watchable, Coordinator, Noticeboard):
 
     def push(self, jobs: Sequence[NewJob]) -> None:
         request = self._request("push")
-        request.send(request.jobs(jobs), replicated=True)
+        # Prunable failures are bounded, and a worker that could not store one would stop draining.
+        when_full = self.is_follow_up() or all(job.prunable for job in jobs)
+        request.send({"jobs": request.jobs(jobs), "when_full": when_full}, replicated=True)
 
     def claim(self, demand: Demand) -> list[Record]:
         return self.finish_and_claim((), demand)
@@ -177,6 +188,14 @@ class RedisStorage(Storage, Inspectable, Watchable, Coordinator, Noticeboard):
         before, total, deleted = self._run("clock").decode() + "~", 0, STEP_ROWS
         while deleted == STEP_ROWS:
             deleted = self._run("flush", keep=keep, before=before, limit=STEP_ROWS)
+            total += deleted
+        return total
+
+    def prune_failures(self, retention: Retention) -> int:
+        asked = {"record_bytes": retention.RECORD_BYTES, "recount_seconds": RECOUNT_SECONDS}
+        total, deleted = 0, STEP_ROWS
+        while deleted == STEP_ROWS:
+            deleted = self._run("prune", limit=STEP_ROWS, **asdict(retention), **asked)
             total += deleted
         return total
 
@@ -315,6 +334,31 @@ class RedisStorage(Storage, Inspectable, Watchable, Coordinator, Noticeboard):
         entries = self._server.run("XRANGE", stream, f"({cursor}", "+", "COUNT", PAGE_ROWS)
         return entries[-1][0].decode() if entries else cursor, [fields[1] for _, fields in entries]
 
+    # The memory limit
+
+    def capacity(self) -> int:
+        if time.monotonic() >= self._memory_until:
+            info = self._info("memory")
+            evicts = info.get("maxmemory_policy", "").startswith("volatile")
+            self._memory = Memory(int(info.get("maxmemory", 0)), evicts)
+            self._memory_until = time.monotonic() + MEMORY_SECONDS
+        return self._memory.limit
+
+    def check_room(self) -> None:
+        if not self.is_follow_up():
+            self._server.run("SETRANGE", f"{self._prefix}nothing", 0, "")  # This makes no key.
+
+    def set_result(
+        self, name: str, value: bytes, ttl: float | None, *, marker: str | None, pin: str | None
+    ) -> bool:
+        if not self.capacity():
+            self.set_value(name, value, ttl)
+            return True
+        request, limits = self._request("set_result"), self._memory.result_limits()
+        request.blob(value)
+        asked = given(name=name, ttl=milliseconds(ttl), marker=marker, pin=pin, limits=limits)
+        return bool(request.send(asked))
+
     # Coordination
 
     def look(self, names: Sequence[str], claims: Sequence[Claim] = ()) -> View:
@@ -342,6 +386,7 @@ class RedisStorage(Storage, Inspectable, Watchable, Coordinator, Noticeboard):
             "jobs": request.jobs(change.jobs),
             "cancel": change.cancel,
             "wakes": change.wakes,
+            "when_full": self.is_follow_up(),
         }
         return bool(request.send(asked, replicated=change.must_last))
 

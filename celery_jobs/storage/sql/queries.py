@@ -2,11 +2,14 @@
 
 import re
 from importlib.resources import files
+from typing import Any
 
 from celery_jobs.storage.base import check_version
 from celery_jobs.storage.records import Record
 
 SCHEMA_VERSION = 1
+#: A statement's name, and its values.
+Statement = tuple[str, dict[str, Any]]
 
 
 def load(package: str, filename: str, **names: str) -> dict[str, str]:

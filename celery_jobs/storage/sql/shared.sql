@@ -77,6 +77,54 @@ DELETE FROM {jobs} WHERE failed_at IS NOT NULL AND key IN (
     ORDER BY failed_at DESC, key DESC LIMIT :limit OFFSET :keep
 )
 
+-- name: oldest_prunable
+SELECT key, failed_at, :now - failed_at, length(message) + {text_length}(errors),
+       (SELECT size FROM {values} WHERE name = 'prunable-jobs' AND expires_at > :now),
+       (SELECT size FROM {values} WHERE name = 'prunable-bytes' AND expires_at > :now)
+FROM {prunable_jobs} WHERE state = 'failed' AND prunable
+ORDER BY failed_at, key LIMIT :limit
+
+-- name: prune_oldest
+DELETE FROM {jobs} WHERE failed_at IS NOT NULL AND key IN (
+    SELECT key FROM {prunable_jobs}
+    WHERE state = 'failed' AND prunable AND (failed_at, key) <= (:failed_at, :key)
+    ORDER BY failed_at, key LIMIT :limit
+)
+
+-- name: subtract_usage
+UPDATE {values} SET size = size - (
+    SELECT CASE name WHEN 'prunable-jobs' THEN count(*) ELSE coalesce(sum(bytes), 0) END FROM (
+        SELECT length(message) + {text_length}(errors) AS bytes FROM {prunable_jobs}
+        WHERE state = 'failed' AND prunable AND (failed_at, key) <= (:failed_at, :key)
+        ORDER BY failed_at, key LIMIT :limit
+    ) AS oldest
+)
+WHERE name IN ('prunable-jobs', 'prunable-bytes')
+
+-- name: add_usage
+UPDATE {values} SET size = size + CASE name WHEN 'prunable-jobs' THEN :jobs ELSE :bytes END
+WHERE name IN ('prunable-jobs', 'prunable-bytes')
+
+-- name: add_usage_of_claim
+UPDATE {values} SET size = size + CASE name WHEN 'prunable-jobs' THEN 1
+    ELSE :bytes + (SELECT length(message) FROM {jobs} WHERE key = :key) END
+WHERE name IN ('prunable-jobs', 'prunable-bytes')
+  AND EXISTS (SELECT 1 FROM {jobs} WHERE key = :key AND token = :token)
+
+-- name: recount_usage
+INSERT INTO {values} (name, size, expires_at)
+SELECT name, CASE name WHEN 'prunable-jobs' THEN jobs ELSE bytes END, :now + :ttl
+FROM (
+    SELECT count(*) AS jobs, coalesce(sum(length(message) + {text_length}(errors)), 0) AS bytes
+    FROM {prunable_jobs} WHERE state = 'failed' AND prunable
+) AS totals, (SELECT 'prunable-jobs' AS name UNION ALL SELECT 'prunable-bytes') AS names
+-- Without a WHERE, SQLite would read the ON as part of the join.
+WHERE TRUE
+ON CONFLICT (name) DO UPDATE SET size = excluded.size, expires_at = excluded.expires_at
+
+-- name: forget_usage
+DELETE FROM {values} WHERE name IN ('prunable-jobs', 'prunable-bytes')
+
 -- name: clock
 SELECT :now
 

@@ -26,13 +26,15 @@ from celery_jobs.storage.records import (
     NewJob,
     Outcome,
     Record,
+    Retention,
     State,
     Tally,
     View,
     Wake,
 )
+from celery_jobs.storage.sql.queries import Statement
+from celery_jobs.storage.sql.retention import FORGET_USAGE, count_outcomes, count_pushes, prune
 
-Statement = tuple[str, dict[str, Any]]
 #: The statements that return the queue of each job that they may have made claimable.
 WAKING = ("release", "requeue", "cancel", "wake")
 
@@ -103,14 +105,30 @@ class SQLStorage(Storage, Inspectable, Watchable, Coordinator, Noticeboard):
             for job in sorted(jobs)
         ]
         results = self._write(statements, durable=True, wake={job.queue for job in jobs})
-        return sum(result.changed for result in results)
+        return self._after_changing_failures(sum(result.changed for result in results))
 
     def flush(self, *, id: str | None = None, keep: int | None = None) -> int:
         if id is not None:
-            return self._write([("flush_by_id", {"id": id})], durable=True)[0].changed
-        if keep is not None:
-            return self._delete_in_steps("prune", durable=False, keep=keep)
-        return self._delete_in_steps("flush_some", until=self._read("clock")[0][0])
+            deleted = self._write([("flush_by_id", {"id": id})], durable=True)[0].changed
+        elif keep is not None:
+            deleted = self._delete_in_steps("prune", durable=False, keep=keep)
+        else:
+            deleted = self._delete_in_steps("flush_some", until=self._read("clock")[0][0])
+        return self._after_deleting(deleted)
+
+    def prune_failures(self, retention: Retention) -> int:
+        return prune(retention, self._read, self._write)
+
+    def _after_changing_failures(self, changed: int) -> int:
+        if changed:
+            self._write(FORGET_USAGE)
+        return changed
+
+    def _after_deleting(self, deleted: int) -> int:
+        """An operator may delete or rewrite jobs while no worker is there to erase their traces."""
+        if self._after_changing_failures(deleted):
+            self.erase_deleted()
+        return deleted
 
     def _delete_in_steps(self, query: str, durable: bool = True, **values: Any) -> int:
         total, changed = 0, STEP_ROWS
@@ -157,7 +175,8 @@ class SQLStorage(Storage, Inspectable, Watchable, Coordinator, Noticeboard):
     def purge(self, queue: str) -> int:
         [(tied, _)] = self._write([("purge_tied", {"queue": queue})], wake=[queue])
         until = self._read("clock")[0][0]
-        return tied + self._delete_in_steps("purge_some", queue=queue, until=until)
+        deleted = self._delete_in_steps("purge_some", queue=queue, until=until)
+        return tied + self._after_deleting(deleted)
 
     def next_due(self, queues: Sequence[str]) -> float | None:
         waits = [self._read("next_due", queue=queue)[0][0] for queue in queues]
@@ -267,14 +286,16 @@ class SQLStorage(Storage, Inspectable, Watchable, Coordinator, Noticeboard):
 
     def delete(self, jobs: Sequence[Record]) -> int:
         statements = [("delete", {"key": j.key, "failed_at": j.failed_at}) for j in sorted(jobs)]
-        return sum(result.changed for result in self._write(statements, durable=True))
+        results = self._write(statements, durable=True)
+        return self._after_deleting(sum(result.changed for result in results))
 
     def rewrite(self, pairs: Sequence[tuple[Record, Record]]) -> int:
         statements = [
             ("rewrite", {**new._asdict(), "old_message": old.message, "old_errors": old.errors})
             for old, new in sorted(pairs)
         ]
-        return sum(result.changed for result in self._write(statements, durable=True))
+        results = self._write(statements, durable=True)
+        return self._after_deleting(sum(result.changed for result in results))
 
     def scan_values(self, prefix: str) -> Iterator[tuple[str, bytes, float | None]]:
         after = prefix
@@ -293,7 +314,8 @@ to_record = Record._make
 
 def transitions(outcomes: Sequence[Outcome]) -> list[Statement]:
     completed = [outcome.claim for outcome in outcomes if outcome.action == "complete"]
-    statements: list[Statement] = [("complete", {"claims": completed})] if completed else []
+    statements = count_outcomes(outcomes)
+    statements += [("complete", {"claims": completed})] if completed else []
     for outcome in outcomes:
         if outcome.action != "complete":
             new = outcome.replacement
@@ -308,7 +330,7 @@ def transitions(outcomes: Sequence[Outcome]) -> list[Statement]:
 def _pushes(jobs: Sequence[NewJob]) -> list[Statement]:
     lines = dict.fromkeys((job.line, job.queue) for job in jobs if job.state == "blocked")
     wakes = [("wake", Wake(line or "", queue)._asdict()) for line, queue in lines]
-    return [("push", {"jobs": jobs}), *wakes] if jobs else []
+    return [*count_pushes(jobs), ("push", {"jobs": jobs}), *wakes] if jobs else []
 
 
 def _queues_of(jobs: Sequence[NewJob]) -> set[str]:

@@ -13,7 +13,7 @@ def from_url(url: str, timeout: float, options: object) -> SQLiteStorage:
     path = url.removeprefix("sqlite:///")
     if path == url or path in ("", ":memory:") or "?" in path:
         raise ConfigurationError(
-            "A SQLite URL names a file and takes no options; use sqlite:///relative/jobs.db "
-            "(three slashes) or sqlite:////absolute/jobs.db (four)"
+            "A SQLite URL names a file and takes no options; use three slashes and then an "
+            "absolute path, as in sqlite:////srv/shop/jobs.db"
         )
     return SQLiteStorage(Path(unquote(path)).expanduser(), timeout)

@@ -12,6 +12,7 @@ from typing import TypeVar
 
 from celery_jobs.errors import ConfigurationError, QueueUnavailable
 from celery_jobs.storage.sql import queries
+from celery_jobs.storage.sqlite import permissions
 
 T = TypeVar("T")
 
@@ -92,6 +93,8 @@ class Database:
             raise ConfigurationError(
                 f"The SQLite path {self.path} {problem}; name a file in an existing folder"
             )
+        if self.path:
+            permissions.create(self.path)
         connection = sqlite3.connect(
             self.path or ":memory:", timeout=0, isolation_level=None, check_same_thread=False
         )
@@ -100,7 +103,7 @@ class Database:
                 "journal_mode = WAL",
                 "foreign_keys = ON",
                 "fullfsync = ON",  # Without it, macOS syncs no further than the drive's cache.
-                "secure_delete = FAST",  # Some builds would write each ended job over with zeros.
+                "secure_delete = ON",  # FAST would leave a large job readable in the free pages.
                 "journal_size_limit = 67108864",
             ):
                 connection.execute(f"PRAGMA {pragma}")
@@ -111,6 +114,8 @@ class Database:
                     for script in self._migrations(connection):
                         for statement in script.split(";"):
                             connection.execute(statement)
+            if self.path:  # Only now is it known to be a database, and has its log.
+                permissions.restrict(self.path)
         except BaseException:
             connection.close()
             raise

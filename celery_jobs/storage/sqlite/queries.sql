@@ -61,3 +61,7 @@ WHERE name IN (SELECT name FROM celery_jobs_values WHERE expires_at <= :now LIMI
 -- name: tidy_board
 DELETE FROM celery_jobs_notices
 WHERE key IN (SELECT key FROM celery_jobs_notices ORDER BY key LIMIT 10) AND expires_at <= :now
+
+-- name: lock_usage
+-- A write has the whole file to itself already.
+SELECT 1

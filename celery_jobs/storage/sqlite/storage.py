@@ -6,6 +6,7 @@ import sqlite3
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from sqlite3 import Connection
 from typing import Any
@@ -15,20 +16,23 @@ from celery_jobs.storage.base import Watcher, new_token, take_turns
 from celery_jobs.storage.paging import STEP_ROWS
 from celery_jobs.storage.records import CLAIM_BYTES, Change, Demand, Outcome, Record
 from celery_jobs.storage.sql import queries
+from celery_jobs.storage.sql.queries import Statement
 from celery_jobs.storage.sql.storage import (
     WAKING,
     Conflict,
     SQLStorage,
-    Statement,
     Written,
     to_record,
     transitions,
 )
+from celery_jobs.storage.sqlite import permissions
 from celery_jobs.storage.sqlite.database import Database
+from celery_jobs.storage.sqlite.eraser import Eraser, without_overwriting
 from celery_jobs.storage.sqlite.wakeups import Wakeups
 
 #: The first with RETURNING.
 MIN_VERSION = (3, 35)
+PAGE_BYTES = 4096
 #: SQLite plans without statistics here, and would take any index that starts with `state`.
 _INDEXES = {
     "jobs_by_id": "id",
@@ -46,6 +50,7 @@ SQL = queries.load(__package__, "queries.sql", claim_bytes=str(_CLAIM_ADDS)) | q
     "shared.sql",
     jobs="celery_jobs",
     least="min",
+    text_length="length",
     skip_locked="",
     **{name: f"celery_jobs_{name}" for name in ("values", "members", "notices", "paused")},
     **{name: f"celery_jobs INDEXED BY celery_jobs_{index}" for name, index in _INDEXES.items()},
@@ -55,10 +60,16 @@ SQL = queries.load(__package__, "queries.sql", claim_bytes=str(_CLAIM_ADDS)) | q
 class SQLiteStorage(SQLStorage):
     """`path` None keeps the jobs in this process's memory."""
 
+    #: Whether every job that a worker runs is encrypted. Large ones are then not overwritten.
+    is_encrypted = False
+    _has_large_ciphertext = False
+
     def __init__(self, path: str | os.PathLike[str] | None, timeout: float = 5.0) -> None:
         self.path = None if path is None else Path(path).resolve()
         self._database = Database(self.path, timeout)
         self._wakeups = Wakeups(self.path) if self.path else None
+        self._eraser = Eraser(self._database) if self.path else None
+        self._is_relative = path is not None and not Path(path).is_absolute()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.path, self._database.timeout)
@@ -68,20 +79,44 @@ class SQLiteStorage(SQLStorage):
         if not outcomes:
             asks = [("has_work", {**demand._asdict(), "queue": queue}) for queue in demand.queues]
             if not any(rows[0][0] for rows in self._query(asks)):
+                if self._eraser:
+                    self._eraser.erase_if_idle()
                 return []
         woken: set[str] = set()
 
         def turn(db: Connection) -> list[Record]:
             now = time.time()
-            for statement in transitions(outcomes):
-                _run(db, statement, now, woken)
+            with without_overwriting(db) if self._has_large_ciphertext else nullcontext():
+                for statement in transitions(outcomes):
+                    _run(db, statement, now, woken)
             if demand.reap:
                 db.execute(SQL["reap"], (now,))
             return _take(db, demand, now) if demand.limit else []
 
         claimed = self._database.write(turn, durable=False)
         self._wake(woken)
+        if claimed and self.is_encrypted:
+            self._has_large_ciphertext = max([len(job.message) for job in claimed]) > PAGE_BYTES
+        if self._eraser and (claimed or outcomes):
+            self._eraser.note_work()
         return claimed
+
+    def erase_deleted(self) -> None:
+        if self._eraser:
+            self._eraser.erase()
+
+    def warnings(self) -> list[str]:
+        self.check()
+        found = [
+            f"Other users have access to {path}; have its owner run chmod o-rwx on it"
+            for path in (permissions.exposed(self.path) if self.path else ())
+        ]
+        if self._is_relative:
+            found += [
+                "The SQLite path is relative, so a process that starts in another folder gets a "
+                f"queue of its own; use sqlite:///{self.path}"
+            ]
+        return found
 
     def watch(self) -> Watcher | None:
         self.check()

@@ -12,6 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from celery_jobs.storage.base import Watcher
+from celery_jobs.storage.sqlite.permissions import adopt
 
 
 class Wakeups:
@@ -31,7 +32,8 @@ class Wakeups:
 
     def watch(self) -> Watcher | None:
         try:
-            return _Pipe(self._folder, self._database.stat().st_mode & 0o666)
+            database = self._database.stat()
+            return _Pipe(self._folder, database.st_mode & 0o660, database.st_gid)
         except (OSError, AttributeError):  # This file system, or Windows, has no named pipes.
             return None
 
@@ -51,13 +53,15 @@ def _write(path: str, news: bytes) -> None:
 
 
 class _Pipe(Watcher):
-    def __init__(self, folder: str, mode: int) -> None:
+    def __init__(self, folder: str, mode: int, group: int) -> None:
         # Whoever may write to the database may wake its workers.
         with suppress(FileExistsError):
-            os.mkdir(folder)
+            os.mkdir(folder, 0o700)
+            adopt(folder, group)
             os.chmod(folder, mode | (mode & 0o444) >> 2)
         unlisted = f"{folder}/{secrets.token_hex(8)}"
-        os.mkfifo(unlisted)
+        os.mkfifo(unlisted, 0o600)
+        adopt(unlisted, group)
         os.chmod(unlisted, mode)
         # Open for writing too, or the pipe would read as ended after each sender.
         self._pipe = os.open(unlisted, os.O_RDWR | os.O_NONBLOCK)

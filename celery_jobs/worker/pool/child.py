@@ -73,7 +73,7 @@ class Child(Feed):
         self, runtime: Runtime, consumer: Any, board: Board, pipe: Any, limits: tuple[Any, Any]
     ) -> None:
         settings = runtime.settings
-        claims = SharedClaims(runtime.lasting_storage, settings.lease, settings.task_failures)
+        claims = SharedClaims.configured(runtime.lasting_storage, settings)
         claims.board, self._shared = board, claims
         super().__init__(Pump(claims), self._take_on)
         claims.on_change = self._on_change

@@ -40,9 +40,7 @@ class Pool(BasePool):  # type: ignore[misc]
         super().__init__(*args, **kwargs)
         self._runtime = runtime = runtime_of(self.app)
         self._refuse_what_it_cannot_honour()
-        self._claims = Claims(
-            runtime.lasting_storage, runtime.settings.lease, runtime.settings.task_failures
-        )
+        self._claims = Claims.configured(runtime.lasting_storage, runtime.settings)
         self.suspects_lock = tempfile.TemporaryFile()  # noqa: SIM115
         self._consumer: Any = None
         self._handles: list[Handle] = []

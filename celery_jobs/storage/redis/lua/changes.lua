@@ -18,8 +18,9 @@ local function push(jobs)
   -- All keys have 13 digits, so that they sort as text.
   local base = 1e12 + call('INCRBY', P .. 'last_key', #jobs) - #jobs
   local lines, queues, created = {}, {}, at(0)
-  local write = #jobs > 1 and defer or call
   for i, job in ipairs(jobs) do
+    -- A prunable job's message is measured as soon as the job enters its lists.
+    local write = #jobs > 1 and not job.prunable and defer or call
     job.key, job.created_at = string.format('%d', base + i), created
     job.available_at = job.delay and at(job.delay)
     write('HSET', P .. 'messages', job.key, ARGV[job.message])

@@ -9,6 +9,7 @@
 --   blocked:Q, line:L:Q
 -- due:Q                    places by the time at which they become ready
 -- failed, prunable, group:G   sorted by the time of failure and then the key
+-- prunable_usage           the count and bytes of the prunable failures, once they have been counted
 -- ids                      "id NUL key"
 --
 -- Numbers that need over 14 digits travel as text: Lua would round them.
@@ -73,6 +74,18 @@ local function set_errors(key, errors)
   if errors ~= '' then call('HSET', P .. 'errors', key, errors) end
 end
 
+local function stored_bytes(key)
+  return call('HSTRLEN', P .. 'messages', key) + call('HSTRLEN', P .. 'errors', key)
+end
+
+local function add_usage(key, sign)
+  local usage = P .. 'prunable_usage'
+  if call('EXISTS', usage) == 1 then
+    call('HINCRBY', usage, 'jobs', sign)
+    call('HINCRBY', usage, 'bytes', string.format('%d', sign * stored_bytes(key)))
+  end
+end
+
 -- Put a job that is in no list into those of a state, and save it.
 local function enter(job, state, deadline, write)
   write = write or call
@@ -86,7 +99,10 @@ local function enter(job, state, deadline, write)
     write('ZADD', P .. 'failed', '0', failure(job))
     write('ZADD', P .. 'group:' .. group_of(job), '0', failure(job))
     write('SADD', P .. 'groups', group_of(job))
-    if job.prunable then write('ZADD', P .. 'prunable', '0', failure(job)) end
+    if job.prunable then
+      write('ZADD', P .. 'prunable', '0', failure(job))
+      add_usage(job.key, 1)
+    end
   else
     write('ZADD', P .. state .. ':' .. job.queue, '0', place(job))
     if deadline then write('ZADD', P .. 'due:' .. job.queue, deadline, place(job)) end
@@ -106,6 +122,7 @@ local function leave(job)
       call('ZREM', list, failure(job))
     end
     if call('EXISTS', group) == 0 then call('SREM', P .. 'groups', group_of(job)) end
+    if job.prunable then add_usage(job.key, -1) end
     job.failed_at = nil
     return
   end

@@ -1,5 +1,6 @@
 -- name: push
-push(request)
+if request.when_full then allow_when_full() end
+push(request.jobs)
 return reply(1)
 
 -- name: turn
@@ -113,6 +114,33 @@ for _, member in ipairs(members) do
 end
 return delete_failed(doomed)
 
+-- name: prune
+local list, usage = P .. 'prunable', P .. 'prunable_usage'
+local jobs = call('ZCARD', list)
+if jobs == 0 then return 0 end
+allow_when_full()
+-- A writer that does not keep the totals shows in the count, or else is made up for by the expiry.
+if tonumber(call('HGET', usage, 'jobs')) ~= jobs then
+  local bytes = 0
+  for _, member in ipairs(call('ZRANGE', list, 0, -1)) do
+    bytes = bytes + stored_bytes(key_of(member))
+  end
+  call('HSET', usage, 'jobs', jobs, 'bytes', string.format('%d', bytes))
+  call('EXPIRE', usage, request.recount_seconds)
+end
+local doomed = {}
+while jobs > 0 and #doomed < request.limit do
+  local job = load(key_of(call('ZRANGE', list, 0, 0)[1]))
+  local bytes = call('HGET', usage, 'bytes') + jobs * request.record_bytes
+  if jobs <= request.jobs and bytes <= request.bytes and now - job.failed_at <= request.seconds then
+    break
+  end
+  leave(job)
+  doomed[#doomed + 1], jobs = job, jobs - 1
+end
+delete(doomed)
+return #doomed
+
 -- name: delete
 local doomed = {}
 for _, wanted in ipairs(request) do
@@ -221,7 +249,7 @@ end
 for i, key in ipairs(request.keys) do
   if not holds(key, request.tokens[i]) then return 0 end
 end
-if #request.keys > 0 or #request.jobs == 0 then allow_when_full() end
+if request.when_full or #request.keys > 0 or #request.jobs == 0 then allow_when_full() end
 for _, new in ipairs(request.values) do
   local name = P .. 'value:' .. new.name
   if not new.value then
@@ -296,6 +324,7 @@ for _, one in ipairs(request) do
       and call('HEXISTS', P .. 'tokens', one.key) == 0 then
     call('HSET', P .. 'messages', one.key, ARGV[one.message])
     set_errors(one.key, one.errors or '')
+    call('DEL', P .. 'prunable_usage')
     changed = changed + 1
   end
 end
