@@ -171,7 +171,7 @@ class StorageBackend(KeyValueStoreBackend):  # type: ignore[misc]
     def _keep(self, key: str, value: str | bytes) -> None:
         """Until its chord has ended."""
         ttl = self.expires + CHORD_SECONDS if self.expires else None
-        self._use(lambda store: store.set_value(key, ensure_bytes(value), ttl))
+        self._use(lambda store: store.set_value(key, ensure_bytes(value), _chord_ttl(store, ttl)))
 
     def on_chord_part_return(self, request: Any, state: str, result: Any, **_: Any) -> None:
         """Members are counted by id, so one that runs twice cannot start the body early."""
@@ -179,9 +179,13 @@ class StorageBackend(KeyValueStoreBackend):  # type: ignore[misc]
         if not group:
             return
         members, size, done = (self.get_key_for_chord(group, k) for k in ("", ".size", ".done"))
-        ended = self._use(lambda store: store.add_member(members, request.id, self.expires or None))
+        ended = self._use(
+            lambda store: store.add_member(members, request.id, _chord_ttl(store, self.expires))
+        )
         expected, called = self.mget([size, done])
-        if not called and ended >= int(expected or request.chord.get("chord_size") or ended + 1):
+        if called:  # A member has run again, after its chord had ended.
+            self.delete(members)
+        elif ended >= int(expected or request.chord.get("chord_size") or ended + 1):
             with _as_follow_up():
                 self._call_body(group, maybe_signature(request.chord, app=self.app))
             # Only now: after a crash in between, the member's next run calls the body.
@@ -203,6 +207,11 @@ class StorageBackend(KeyValueStoreBackend):  # type: ignore[misc]
             error = ChordError(f"Dependency raised {exc!r}")
             error.__cause__ = exc
             self.chord_error_from_stack(body, error)
+
+
+def _chord_ttl(store: ValueStore, seconds: float | None) -> float | None:
+    """None where a value that expires can be evicted: its chord would then never end."""
+    return None if isinstance(store, Capped) and store.evicts() else seconds or None
 
 
 @contextmanager

@@ -198,6 +198,10 @@ class Capped(ValueStore):
         """The limit in bytes, or 0 while there is none."""
 
     @abstractmethod
+    def evicts(self) -> bool:
+        """Whether, at the limit, the server deletes values that have a time to live."""
+
+    @abstractmethod
     def check_room(self) -> None:
         """Raise `QueueUnavailable` if a new job would be refused."""
 

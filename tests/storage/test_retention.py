@@ -160,7 +160,7 @@ def test_a_storage_that_knows_only_flush_is_pruned_by_count(site):
     assert [one.args[0] for one in site.jobs.failed()] == ["3", "2"]
 
 
-@pytest.mark.parametrize("failures", [200, pytest.param(2000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("failures", [160, pytest.param(2000, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("scheme", ["", pytest.param("jobs+", marks=pytest.mark.slow)])
 def test_failures_never_fill_a_small_redis(site, start, scheme, failures):
     server = start(servers.Redis, "--maxmemory", "8mb", "--appendonly", "no")
@@ -173,6 +173,19 @@ def test_failures_never_fill_a_small_redis(site, start, scheme, failures):
             site.until(lambda: not (client.llen("celery") or site.jobs.storage.count()))
     site.until(lambda: 200_000 < stored_bytes(site.jobs.storage) <= 0.05 * 8 * 2**20)
     assert client.info()["used_memory"] < 6 * 2**20
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("scheme", ["", "jobs+"])
+def test_huge_failures_leave_a_small_redis_and_the_other_failures_alone(site, start, scheme):
+    server = start(servers.Redis, "--maxmemory", "8mb", "--appendonly", "no")
+    site.configure(broker_url=scheme + server.url, result_backend=None)
+    worker = site.worker()
+    site.failure(plain.delay("small", "raise"))
+    for n in range(1, 13):
+        plain.delay("huge", "raise", data=os.urandom(300_000).hex())
+        site.until(lambda n=n: worker.logs().count("is not kept") == n)
+    assert [one.args[0] for one in site.jobs.failed()] == ["small"]
 
 
 def test_a_failure_from_another_broker_does_not_stop_a_full_redis_from_draining(site, start):

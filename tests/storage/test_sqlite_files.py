@@ -39,9 +39,10 @@ def test_others_have_no_access_whatever_the_umask(tmp_path, umask, mask, mode):
     assert modes(tmp_path) == {mode}
 
 
-def test_a_folder_that_a_group_shares_gives_it_the_files(tmp_path, umask):
-    tmp_path.chmod(0o2770)
-    assert modes(tmp_path) == {0o660}
+@pytest.mark.parametrize(("folder", "mode"), [(0o2770, 0o660), (0o775, 0o660), (0o1777, 0o640)])
+def test_a_folder_that_a_group_shares_gives_it_the_files(tmp_path, umask, folder, mode):
+    tmp_path.chmod(folder)
+    assert modes(tmp_path) == {mode}
 
 
 def test_an_existing_file_is_closed_to_others(tmp_path, umask):
@@ -52,11 +53,9 @@ def test_an_existing_file_is_closed_to_others(tmp_path, umask):
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="only root can act as two users")
-def test_two_users_share_the_files_through_the_databases_group(tmp_path, umask):
-    (tmp_path / "jobs.db").touch()
-    for path, mode in ((tmp_path, 0o770), (tmp_path / "jobs.db", 0o660)):
-        os.chown(path, 0, 5000)
-        path.chmod(mode)
+def test_two_users_share_the_files_through_the_folders_group(tmp_path, umask):
+    os.chown(tmp_path, 0, 5000)
+    tmp_path.chmod(0o770)
     program = """
 import os, sys
 from celery_jobs.storage.sqlite import SQLiteStorage

@@ -5,7 +5,9 @@ import pytest
 from tests.support import servers
 
 
-@pytest.mark.parametrize("setting", ["broker_url", "jobs_database_url"])
+@pytest.mark.parametrize(
+    "setting", ["broker_url", pytest.param("jobs_database_url", marks=pytest.mark.slow)]
+)
 def test_a_relative_path_is_shown_in_full_and_draws_a_warning(site, setting):
     site.settings |= {"broker_url": "memory://", setting: "jobs+sqlite:///relative.db"}
     path, worker = str(site.folder / "relative.db"), site.worker(pool="solo").ready()

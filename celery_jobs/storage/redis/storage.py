@@ -102,8 +102,8 @@ class RedisStorage(Storage, Inspectable, Watchable, Coordinator, Capped, Noticeb
             ]
         if info.get("maxmemory_policy", "").startswith("volatile") and info["maxmemory"] != "0":
             found += [
-                "When this Redis fills up, it keeps jobs but drops results and the state of chords "
-                "and throttles; set maxmemory-policy to noeviction"
+                "When this Redis fills up, it keeps jobs but drops results and the state of "
+                "throttles; set maxmemory-policy to noeviction"
             ]
         return found
 
@@ -343,6 +343,9 @@ class RedisStorage(Storage, Inspectable, Watchable, Coordinator, Capped, Noticeb
             self._memory = Memory(int(info.get("maxmemory", 0)), evicts)
             self._memory_until = time.monotonic() + MEMORY_SECONDS
         return self._memory.limit
+
+    def evicts(self) -> bool:
+        return bool(self.capacity()) and self._memory.evicts
 
     def check_room(self) -> None:
         if not self.is_follow_up():

@@ -10,7 +10,6 @@ from contextlib import suppress
 from pathlib import Path
 
 _SUFFIXES = ("", "-wal", "-shm", "-wake")
-_SHARED_FOLDER = stat.S_ISGID | stat.S_IWGRP
 
 
 def create(database: Path) -> None:
@@ -22,13 +21,20 @@ def create(database: Path) -> None:
     with suppress(OSError):
         draft.touch(0o660, exist_ok=False)
         try:
-            is_shared = database.parent.stat().st_mode & _SHARED_FOLDER == _SHARED_FOLDER
-            # The usual umask would keep the folder's other users from dispatching.
-            if is_shared and draft.stat().st_mode & stat.S_IRGRP:
-                draft.chmod(0o660)
+            _share(draft)
             os.link(draft, database)
         finally:
             draft.unlink()
+
+
+def _share(file: Path) -> None:
+    """Let a group that may write to the folder dispatch too, which the usual umask would deny."""
+    folder = file.parent.stat()
+    is_shared = folder.st_mode & stat.S_IWGRP and not folder.st_mode & stat.S_ISVTX
+    if is_shared and file.stat().st_mode & stat.S_IRGRP:
+        adopt(str(file), folder.st_gid)
+        if file.stat().st_gid == folder.st_gid:
+            file.chmod(0o660)
 
 
 def restrict(database: Path) -> None:
