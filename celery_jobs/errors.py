@@ -48,6 +48,10 @@ class WrongArguments(TypeError):
     """An argument does not fit its annotation, or would not reach the handler as it was sent."""
 
 
+class ResultDropped(RuntimeError):
+    """The task has ended, and Redis had no room to keep its result."""
+
+
 class NotInJob(RuntimeError):
     """`context()` was called outside a running Job."""
 

@@ -11,6 +11,7 @@ from celery_jobs.errors import (
     NotListable,
     PayloadTooLarge,
     QueueUnavailable,
+    ResultDropped,
     UnreadableMessage,
     WrongArguments,
 )
@@ -73,6 +74,7 @@ __all__ = [
     "QueueUnavailable",
     "QueuedJob",
     "Release",
+    "ResultDropped",
     "Runner",
     "Storage",
     "Throttle",

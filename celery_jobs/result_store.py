@@ -1,5 +1,6 @@
 """`result_backend = "jobs"`: results, groups and chords in the job storage."""
 
+import hmac
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -13,7 +14,7 @@ from celery.exceptions import ChordError
 from celery.result import allow_join_result
 from kombu.utils.encoding import ensure_bytes
 
-from celery_jobs.errors import ConfigurationError, QueueUnavailable
+from celery_jobs.errors import ConfigurationError, QueueUnavailable, ResultDropped
 from celery_jobs.lifecycle.attempt import Attempt, current_attempt, outlast_outage
 from celery_jobs.runtime import runtime_of
 from celery_jobs.storage import Change, Coordinator, ValueStore
@@ -27,17 +28,13 @@ POLL_SECONDS = 0.02
 #: How much longer than a result an unfinished chord is kept: its members may wait that long.
 CHORD_SECONDS = 366 * 24 * 3600
 
-#: By a task's last state: what is stored in place of a result that has been dropped.
-_MARKERS = {state: f"dropped:{state}" for state in states.READY_STATES}
-_DROPPED_STATES = {marker.encode(): state for state, marker in _MARKERS.items()}
+#: In place of a dropped result stands `dropped:<the task's last state>:<signature>`.
+_DROPPED = "dropped:"
+_DROPPED_STATES = {f"{_DROPPED}{state}".encode(): state for state in states.READY_STATES}
 #: While a task's state is being stored: that state, and the chord that needs it, if there is one.
 _storing: ContextVar[tuple[str | None, str | None]] = ContextVar(
     "celery_jobs.storing", default=(None, None)
 )
-
-
-class ResultDropped(RuntimeError):
-    """The task has ended, and Redis had no room to keep its result."""
 
 
 class _DroppedMeta(dict[str, Any]):
@@ -76,7 +73,21 @@ class StorageBackend(KeyValueStoreBackend):  # type: ignore[misc]
         return self.mget([key])[0]
 
     def mget(self, keys: Sequence[str]) -> list[bytes | None]:
-        return self._use(lambda store: store.get_values(keys))
+        return list(map(self._checked, keys, self._use(lambda store: store.get_values(keys))))
+
+    def _marker(self, key: str, state: str) -> str:
+        salt = runtime_of(self.app).flow_salt
+        signature = hmac.digest(salt, f"{state} {key}".encode(), "sha256")[:8].hex()
+        return f"{_DROPPED}{state}:{signature}"
+
+    def _checked(self, key: str, value: bytes | None) -> bytes | None:
+        """A marker without its signature, or None for one that no key holder has written."""
+        if not (value and value.startswith(_DROPPED.encode())):
+            return value
+        state = _DROPPED_STATES.get(head := value.rpartition(b":")[0], "")
+        checks = runtime_of(self.app).encryption.requires
+        genuine = not checks or hmac.compare_digest(value, self._marker(key, state).encode())
+        return head if state and genuine else None
 
     def decode_result(self, payload: Any) -> Any:
         if (state := _DROPPED_STATES.get(payload)) is None:
@@ -104,18 +115,19 @@ class StorageBackend(KeyValueStoreBackend):  # type: ignore[misc]
 
     def set(self, key: str, value: str | bytes) -> None:
         state, group = _storing.get()
-        if self._set_if_room(key, ensure_bytes(value), _MARKERS.get(state), group):
+        if self._set_if_room(key, ensure_bytes(value), state, group):
             return
         if state is None and current_attempt.get() is None:  # Such as `GroupResult.save()`.
             raise QueueUnavailable(f"Redis has no room for {key}; raise maxmemory")
         logger.warning("Redis has no room for %s, which is dropped; raise maxmemory", key)
 
     def _set_if_room(
-        self, key: str, value: bytes, marker: str | None = None, group: str | None = None
+        self, key: str, value: bytes, state: str | None = None, group: str | None = None
     ) -> bool:
         def write(store: ValueStore) -> bool:
             if isinstance(store, Capped):
                 pin = self.get_key_for_chord(group, ".open") if group else None
+                marker = self._marker(key, state) if state in states.READY_STATES else None
                 return store.set_result(key, value, self.expires or None, marker=marker, pin=pin)
             store.set_value(key, value, self.expires or None)
             return True

@@ -244,6 +244,15 @@ def test_a_result_in_clear_reads_as_a_failure_until_the_real_one_comes(results):
     assert results.other_app().AsyncResult(result.id).get(timeout=5) == "real"
 
 
+@pytest.mark.parametrize("marker", ["dropped:SUCCESS", "dropped:SUCCESS:0123456789abcdef"])
+def test_nor_can_a_result_be_made_to_look_dropped(site, marker):
+    result = dispatch(echo.s("real"))
+    site.app.backend.set(site.app.backend.get_key_for_task(result.id), marker)
+    assert result.state == "PENDING"
+    site.jobs.process()
+    assert result.get(timeout=5) == "real"
+
+
 def test_a_pickled_result_is_read_only_from_ciphertext(results):
     site = results.configure(result_serializer="pickle", accept_content=["json", "pickle"])
     good, bad = dispatch(echo.s("real")), dispatch(add.s(1, None))

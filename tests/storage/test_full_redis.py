@@ -5,8 +5,7 @@ import redis
 from celery import chord, group
 from celery.exceptions import ChordError
 
-from celery_jobs import QueueUnavailable, dispatch, dispatch_many
-from celery_jobs.result_store import ResultDropped
+from celery_jobs import QueueUnavailable, ResultDropped, dispatch, dispatch_many
 from tests.support import servers
 from tests.support.shop import Act, add, echo, plain
 

@@ -156,4 +156,7 @@ class Site:
         for app in self.apps:
             with suppress(Exception):
                 celery_jobs.install(app).storage.close()
+            # Or a result that is collected later would try for 20 s to reach a Redis that is gone.
+            if consumer := getattr(app._backend, "result_consumer", None):
+                consumer.cancel_for = lambda task_id: None
             app.close()
