@@ -7,7 +7,8 @@ from datetime import timedelta
 from itertools import count
 
 import pytest
-from celery import Celery, Task, shared_task
+from celery import Celery, Task, chord, shared_task
+from celery.contrib.django.task import DjangoTask
 from celery.exceptions import MaxRetriesExceededError
 
 import celery_jobs
@@ -236,6 +237,11 @@ def test_max_retries_still_counts_the_retries_that_the_job_asks_for(site):
     assert run_out(site, job.s())[0] == 6
 
 
+def test_nor_does_it_outrank_a_base_class_s_max_attempts_for_a_bug(site):
+    job = define(define(max_attempts=1, abstract=True), max_retries=20)
+    assert run_out(site, job.s())[0] == 1
+
+
 def test_max_retries_does_not_repeat_a_crash_either(site):
     def crash(self):
         raise MemoryError
@@ -256,3 +262,27 @@ def test_a_job_that_expires_after_a_failed_attempt_is_among_the_failed_jobs(site
     site.jobs.retry_failed(job.id)
     site.until(lambda: site.jobs.process() is None or not site.jobs.pending_count())
     assert site.order("end") == ["job"]
+
+
+def test_task_cls_converts_every_task_at_once(site):
+    class Base(Job, DjangoTask):
+        pass
+
+    app = Celery("all", task_cls=Base)
+    jobs = celery_jobs.install(app)
+    app.conf.update(site.settings)
+    site.apps.append(app)
+
+    @app.task(shared=False)
+    def double(n: int):
+        return n * 2
+
+    @app.task(base=Task, shared=False)
+    def exempt(values):
+        return values
+
+    result = chord([double.s(1), double.s("a")], exempt.s()).delay()
+    jobs.process()
+    assert result.get(timeout=5) == [2, "aa"]
+    assert [isinstance(app.tasks[one.name], Job) for one in (double, exempt)] == [True, False]
+    assert callable(double.delay_on_commit)

@@ -11,7 +11,6 @@ from celery_jobs import parsing
 from celery_jobs.errors import ConfigurationError
 
 _COUNTS = ("max_attempts", "max_retries", "retry_kwargs['max_retries']")
-DEFAULT_ATTEMPTS = 3
 _WAITS = (
     "retry_delay",
     "backoff",
@@ -45,12 +44,12 @@ FIXED_OPTIONS = {
 @dataclass(frozen=True)
 class RetryRule:
     #: None for no limit.
-    max_attempts: int | None = DEFAULT_ATTEMPTS
+    max_attempts: int | None = 3
     #: A number grows with each attempt; a tuple lists the waits.
     delay: float | tuple[float, ...] = 30.0
     exponential: bool = False
-    #: Whether the limit comes from Celery's `max_retries`, and not from `max_attempts`.
-    from_max_retries: bool = False
+    #: The limit that the option `max_attempts` gave, before any `max_retries` took its place.
+    stated_attempts: int | None = 3
     #: Whether the Job has an `autoretry_for` of its own.
     autoretries: bool = False
 
@@ -66,8 +65,8 @@ class RetryRule:
         if len(set(counts.values())) > 1:
             raise _contradiction(owner, {name: given[name] for name in counts})
         if counts:
-            limit, celerys = next(iter(counts.values())), "max_attempts" not in counts
-            rule = replace(rule, max_attempts=limit, from_max_retries=celerys)
+            stated = counts.get("max_attempts", rule.stated_attempts)
+            rule = replace(rule, max_attempts=next(iter(counts.values())), stated_attempts=stated)
         if "autoretry_for" in given:
             rule = replace(rule, autoretries=True)
         waits = [name for name in _WAITS if name in given]
@@ -82,9 +81,10 @@ class RetryRule:
 
     @property
     def max_crashes(self) -> int | None:
-        """The limit on unhandled exceptions and crashes where `max_attempts` was not meant for
-        them: on a plain task, `max_retries` counts only the retries that its code asks for."""
-        return DEFAULT_ATTEMPTS if self.from_max_retries and not self.autoretries else None
+        """The limit on unhandled exceptions and crashes, where `max_retries` allows more runs: on
+        a plain task, it counts only the retries that the code asks for."""
+        same = self.autoretries or self.max_attempts == self.stated_attempts
+        return None if same else self.stated_attempts
 
     def allows_after(self, attempt: int) -> bool:
         return self.max_attempts is None or attempt < self.max_attempts
