@@ -145,6 +145,12 @@ def operations(chosen):
                     yield row, f"{storage}, {size:,}", figure
 
 
+def arguments(chosen):
+    for name in filter(chosen, ["Pool, SQLite"]):
+        with Stage(name) as stage:
+            yield from json.loads(stage.python("-m", "benchmarks.arguments"))
+
+
 def statistics_cost(chosen, jobs=150_000):
     for name in filter(chosen, (f"Pool, {storage}" for storage in STORAGES)):
         with Stage(name, module="half_metered") as stage:
@@ -164,5 +170,15 @@ def statistics_cost(chosen, jobs=150_000):
 
 SCENARIOS = {
     one.__name__: one
-    for one in (peers, idle, workloads, backlogs, delayed, flow, operations, statistics_cost)
+    for one in (
+        peers,
+        idle,
+        workloads,
+        backlogs,
+        delayed,
+        flow,
+        operations,
+        arguments,
+        statistics_cost,
+    )
 }

@@ -127,7 +127,7 @@ class StorageBackend(KeyValueStoreBackend):  # type: ignore[misc]
         def write(store: ValueStore) -> bool:
             if isinstance(store, Capped):
                 pin = self.get_key_for_chord(group, ".open") if group else None
-                marker = self._marker(key, state) if state in states.READY_STATES else None
+                marker = self._marker(key, str(state)) if state in states.READY_STATES else None
                 return store.set_result(key, value, self.expires or None, marker=marker, pin=pin)
             store.set_value(key, value, self.expires or None)
             return True

@@ -14,7 +14,7 @@ def encode_other(value: Any) -> Any:
     """For what msgspec does not know: Pydantic models, and whatever Celery's JSON can write."""
     if hasattr(value, "model_dump"):
         return value.model_dump(by_alias=True, round_trip=True)
-    if is_model(value):
+    if is_model(value.__class__):
         return value.dict(by_alias=True)
     if hasattr(value, "get_secret_value"):  # Pydantic's own JSON would send its asterisks.
         return value.get_secret_value()

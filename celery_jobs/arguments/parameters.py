@@ -10,7 +10,8 @@ import msgspec
 from kombu.exceptions import EncodeError
 
 from celery_jobs.arguments import annotations, conversion
-from celery_jobs.arguments.annotations import MARKED, SCALARS, fits
+from celery_jobs.arguments.annotations import MARKED, SCALARS
+from celery_jobs.arguments.fit import Check, check_for
 from celery_jobs.arguments.shapes import CannotTravel, Shape, Shapes
 from celery_jobs.errors import WrongArguments
 from celery_jobs.transport import codec
@@ -47,6 +48,7 @@ class Parameter(NamedTuple):
     name: str
     annotation: Any
     classes: frozenset[type]
+    fits: Check
 
 
 class _Layout(NamedTuple):
@@ -95,7 +97,8 @@ class Arguments:
             return None
         if parameter.default is None:
             annotation = typing.Optional[annotation]  # noqa: UP045  (`|` refuses some annotations)
-        return Parameter(parameter.name, annotation, frozenset(annotations.classes_in(annotation)))
+        classes = frozenset(annotations.classes_in(annotation))
+        return Parameter(parameter.name, annotation, classes, check_for(annotation))
 
     @cached_property
     def _annotated(self) -> list[Parameter]:
@@ -138,7 +141,7 @@ class Arguments:
         for place, value, parameter in self._places(call, ahead):
             if not parameter or (type(value) is parameter.annotation and type(value) in SCALARS):
                 continue
-            if self.typed and check and not fits(value, parameter.annotation):
+            if self.typed and check and not parameter.fits(value):
                 raise self._misfit(parameter, value)
             flat, shape = self._flatten(parameter, value, serializer, check)
             if shape:
@@ -156,6 +159,8 @@ class Arguments:
             not self._needs_carrying(parameter) or _can_write(value, serializer)
         ):
             return value, None
+        if (data := codec.plain_json(value)) and b"__type__" not in data:
+            return value, None  # Found out many times faster than by a walk through it.
         try:
             return self._shapes.flatten(value, serializer)
         except CannotTravel as error:
@@ -176,7 +181,7 @@ class Arguments:
         wanted = annotations.text_of(parameter.annotation)
         got = "None" if value is None else type(value).__name__
         if type(value) in (list, tuple, set, dict) and (
-            type(value) in parameter.classes or fits(type(value)(), parameter.annotation)
+            type(value) in parameter.classes or parameter.fits(type(value)())
         ):
             problem = f"a {got} whose items do not fit; convert them, or widen the annotation"
         elif value is None:
@@ -213,7 +218,7 @@ class Arguments:
         if not (self._annotated and (self.typed or (call.packing and call.packing.get("loose")))):
             return call
         for place, value, parameter in self._places(call, 0):
-            if parameter and not fits(value, parameter.annotation):
+            if parameter and not parameter.fits(value):
                 args, kwargs = list(call.args), dict(call.kwargs)
                 values: Any = kwargs if isinstance(place, str) else args
                 values[place] = self._convert(parameter, value)

@@ -7,18 +7,20 @@ validators to values that have been through them already.
 import dataclasses
 import inspect
 from collections.abc import Collection
-from contextlib import suppress
+from functools import cache
 from typing import Any
 
 import msgspec
 
 
+@cache
 def is_model(cls: Any) -> bool:
-    """A Pydantic model, of version 2 or 1."""
+    """Whether it is the class of a Pydantic model, of version 2 or 1."""
     return hasattr(cls, "model_fields") or hasattr(cls, "parse_obj")
 
 
-def field_names(cls: type) -> list[str] | None:
+@cache
+def field_names(cls: Any) -> list[str] | None:
     """None for a class that is no record."""
     if dataclasses.is_dataclass(cls):
         return [field.name for field in dataclasses.fields(cls)]
@@ -29,6 +31,7 @@ def field_names(cls: type) -> list[str] | None:
     return list(_model_fields(cls)) if is_model(cls) else None
 
 
+@cache
 def _model_fields(cls: Any) -> dict[str, Any]:
     return dict(cls.model_fields if hasattr(cls, "model_fields") else cls.__fields__)
 
@@ -39,7 +42,7 @@ def model_annotations(cls: Any) -> list[Any]:
 
 
 def fields_of(record: Any, names: Collection[str]) -> dict[str, Any]:
-    if not is_model(type(record)):
+    if not is_model(record.__class__):
         return {name: getattr(record, name) for name in names if hasattr(record, name)}
     if not hasattr(record, "model_fields_set"):  # Version 1 keeps extra fields with the others.
         return dict(vars(record))
@@ -53,7 +56,7 @@ def private_attributes(record: Any) -> dict[str, Any]:
 
 def fields_set(record: Any) -> list[str] | None:
     """Which of a model's fields were given, and not left at their defaults."""
-    if not is_model(type(record)):
+    if not is_model(record.__class__):
         return None
     modern = hasattr(record, "model_fields_set")
     return sorted(record.model_fields_set if modern else record.__fields_set__)
@@ -61,15 +64,13 @@ def fields_set(record: Any) -> list[str] | None:
 
 def build(cls: Any, fields: dict[str, Any], given: list[str] | None, private: Any) -> Any:
     """A field that the class has gained since the dispatch gets its default."""
-    if hasattr(cls, "model_fields"):
-        return _build_model(cls, fields, set(given or ()), private or {})
     if is_model(cls):
+        if hasattr(cls, "model_construct"):
+            return _build_model(cls, fields, set(given or ()), private or {})
         return cls.construct(set(given or ()), **fields)
     known = {name: fields[name] for name in field_names(cls) or () if name in fields}
     try:  # For defaults, and whatever else `__post_init__` sets up.
-        accepted = inspect.signature(cls.__init__).parameters
-        takes_all = issubclass(cls, msgspec.Struct)
-        record = cls(**{k: v for k, v in known.items() if takes_all or k in accepted})
+        record = cls(**{name: known[name] for name in _init_fields(cls) if name in known})
     except Exception:
         if len(known) < len(field_names(cls) or ()):
             raise
@@ -80,9 +81,18 @@ def build(cls: Any, fields: dict[str, Any], given: list[str] | None, private: An
     return record
 
 
+@cache
+def _init_fields(cls: Any) -> list[str]:
+    """A dataclass may have fields that its `__init__` does not take."""
+    names = field_names(cls) or []
+    if issubclass(cls, msgspec.Struct):
+        return names
+    return [name for name in names if name in inspect.signature(cls.__init__).parameters]
+
+
 def _build_model(cls: Any, fields: dict[str, Any], given: set[str], private: dict[str, Any]) -> Any:
     own = {}
-    for name, field in cls.model_fields.items():
+    for name, field in _model_fields(cls).items():
         if name not in fields and field.is_required():
             raise TypeError(f"{cls.__name__} needs a value for {name}")
         own[name] = fields[name] if name in fields else field.get_default(call_default_factory=True)
@@ -97,8 +107,7 @@ def _build_model(cls: Any, fields: dict[str, Any], given: set[str], private: dic
         }
     )
     if cls.__pydantic_post_init__:  # It also gives the private attributes their defaults.
-        with suppress(AttributeError):  # A root model has no place for them.
-            object.__setattr__(model, "__pydantic_private__", None)
+        object.__setattr__(model, "__pydantic_private__", None)
         model.model_post_init(None)
         vars(model).update(own)
         object.__setattr__(model, "__pydantic_fields_set__", given)

@@ -120,7 +120,7 @@ class Shapes:
 
     def _flatten_named(self, value: Any, serializer: str) -> tuple[Any, ...] | None:
         """The flat value, and its shape after the kind."""
-        cls = type(value)
+        cls: Any = type(value)
         if isinstance(value, enum.Enum):
             return self.flatten(value.value, serializer)
         if isinstance(value, tuple) and hasattr(cls, "_make"):
@@ -143,7 +143,7 @@ class Shapes:
             with suppress(CannotTravel):
                 kept[name] = list(self.flatten(value, serializer))
         if lacking := private.keys() - kept.keys():
-            fields = records.fields_of(model, records.field_names(type(model)) or ())
+            fields = records.fields_of(model, records.field_names(model.__class__) or ())
             if (
                 lacking
                 - records.private_attributes(records.build(type(model), fields, [], {})).keys()
@@ -180,11 +180,16 @@ class Shapes:
             return cls(_FACTORIES.get(extra), self._rebuild_items(flat, inner))
         if cls in _MAPPINGS:
             return cls(dict(self._rebuild_items(flat, inner)))
-        if hasattr(cls, "_make") and not issubclass(cls, enum.Enum):
-            return cls(*self._rebuild_items(flat, inner))
-        if issubclass(cls, enum.Enum) or records.field_names(cls) is None:
+        if issubclass(cls, enum.Enum):
             return cls(self.rebuild(flat, inner))
-        private = {name: self.rebuild(*pair) for name, pair in (private or {}).items()}
+        if records.field_names(cls) is None:
+            named_tuple = hasattr(cls, "_make")
+            return (
+                cls(*self._rebuild_items(flat, inner))
+                if named_tuple
+                else cls(self.rebuild(flat, inner))
+            )
+        private = private and {name: self.rebuild(*pair) for name, pair in private.items()}
         return records.build(cls, self._rebuild_items(flat, inner), extra, private)
 
     def _rebuild_items(self, flat: Any, inner: Any) -> Any:

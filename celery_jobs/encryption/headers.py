@@ -30,13 +30,11 @@ _OPTIONS = frozenset(
 ) | {"headers", "serializer", "compression", "task_type", "task_id", "type", "app", "after_commit"}
 
 
-def sealed_part(headers: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in headers.items() if name not in UNSEALED}
-
-
-def vouched_for(headers: Mapping[str, Any], sealed: Mapping[str, Any]) -> dict[str, Any]:
-    """The headers that the sender sealed, and of the others those that decide nothing."""
-    return {**sealed, **{name: headers[name] for name in UNSEALED.intersection(headers)}}
+def vouched_for(headers: Mapping[str, Any], sealed: dict[str, Any]) -> dict[str, Any]:
+    """Add to the headers that the sender sealed those of the others that decide nothing."""
+    for name in UNSEALED.intersection(headers):
+        sealed[name] = headers[name]
+    return sealed
 
 
 def disarmed(headers: Mapping[str, Any]) -> dict[str, Any]:

@@ -8,7 +8,6 @@ from kombu import compression
 from celery_jobs import parsing, timing
 from celery_jobs.arguments.parameters import Call
 from celery_jobs.encryption import envelope, serializer
-from celery_jobs.encryption.headers import sealed_part
 from celery_jobs.errors import ConfigurationError, PayloadTooLarge
 from celery_jobs.flow.ledger import coordinator
 from celery_jobs.flow.names import scope_of
@@ -74,7 +73,7 @@ def _sealed_headers(id: str, headers: dict[str, Any]) -> str | None:
     attempt = current_attempt.get()
     if attempt and attempt.unsealed_headers and _continues_a_canvas(id):
         return None
-    return unusual_headers(sealed_part(headers), id)
+    return unusual_headers(headers, id)
 
 
 def send_plain(

@@ -19,6 +19,7 @@ from kombu.utils.uuid import uuid
 from celery_jobs import parsing, timing
 from celery_jobs.compression import decompress
 from celery_jobs.encryption import serializer
+from celery_jobs.encryption.headers import UNSEALED
 from celery_jobs.encryption.policy import Policy
 from celery_jobs.errors import PayloadTooLarge, UnreadableMessage
 from celery_jobs.plugin import CONTENT_TYPE
@@ -69,10 +70,16 @@ def usual_headers(id: str) -> dict[str, Any]:
     }
 
 
+_USUAL, _IDS = usual_headers(""), ("id", "root_id")
+
+
 def unusual_headers(headers: dict[str, Any], id: str) -> str:
-    """As JSON, those that differ from `usual_headers`."""
-    usual = usual_headers(id)
-    unusual = {name: value for name, value in headers.items() if usual.get(name, usual) != value}
+    """As JSON, those that are to be sealed and differ from `usual_headers`."""
+    unusual = {
+        name: value
+        for name, value in headers.items()
+        if name not in UNSEALED and value != (id if name in _IDS else _USUAL.get(name, _USUAL))
+    }
     try:
         return (codec.plain_json(unusual) or codec.to_json(unusual).encode()).decode()
     except (TypeError, ValueError, RecursionError) as error:
