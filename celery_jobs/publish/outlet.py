@@ -99,7 +99,10 @@ class _Line:
         names = ("read_timeout", "write_timeout", "socket_timeout", "socket_connect_timeout")
         # Confirmations are counted here instead, so that many can be awaited at once.
         options = {**dict.fromkeys(names, self._timeout), "confirm_publish": False}
-        self._hosts = len(self._app.connection_for_write().alt) or 1
+        configured = self._app.connection_for_write()
+        if configured.get_transport_cls().driver_type == "sql":
+            options = {}  # kombu would pass them to SQLAlchemy, which refuses them.
+        self._hosts = len(configured.alt) or 1
         self.connection = self._app.connection_for_write(
             connect_timeout=self._timeout / self._hosts, transport_options=options
         )

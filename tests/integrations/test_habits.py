@@ -237,6 +237,13 @@ def test_memory_broker_with_celerys_in_process_worker(site, monkeypatch):
         assert len(site.failure(plain_retrying.delay("plain", "raise")).errors) == 3
 
 
+def test_a_job_can_be_the_first_message_on_a_sqlalchemy_broker(site):
+    broker, storage = (f"sqlite:///{site.folder}/{name}.db" for name in ("broker", "jobs"))
+    site.configure(broker_url=f"sqla+{broker}", jobs_database_url=storage)
+    dispatch(Act.s("job"))
+    assert (site.jobs.process(), site.order()) == (1, ["job"])
+
+
 def test_any_other_transport_works_on_the_blocking_loop(site):
     folders = dict.fromkeys(("data_folder_in", "data_folder_out"), str(site.folder / "queue"))
     (site.folder / "queue").mkdir()

@@ -15,10 +15,10 @@ def test_a_listener_hears_of_a_job_that_began_before_it(anywhere, pool):
         heard = {}
         for event in listener:
             heard[event.type] = event
-            if event.type == "queue_empty" and "job_completed" in heard:
-                break
             if event.type == "job_completed":
                 assert anywhere.jobs.get(result.id) is None
+            if {"queue_empty", "job_completed"} <= heard.keys():
+                break
     failed, started, done = heard["job_failed"], heard["job_processing"], heard["job_completed"]
     assert (failed.id, failed.name, failed.attempts, failed.will_retry) == (
         result.id,
