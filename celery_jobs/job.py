@@ -121,7 +121,7 @@ class Job(Task):  # type: ignore[misc]
         super().bind(app)
         cls.request_stack = RequestStack()
         if first and "_for_app" in vars(cls):
-            options.settle(cls)
+            options.settle(cls, Job)
         return app
 
     def _prepare(self) -> None:

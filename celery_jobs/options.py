@@ -8,6 +8,9 @@ from celery_jobs.flow.rules import Rules
 from celery_jobs.lifecycle import history
 from celery_jobs.lifecycle.retries import FIXED_OPTIONS, RetryRule
 
+#: Job's defaults for these must not hide those of a project's class that stands behind it.
+_CELERYS_TOO = ("autoretry_for", "dont_autoretry_for", "retry_kwargs")
+
 
 def check(cls: Any, job: type) -> None:
     """Each class body is checked alone, so that a subclass can override its parent's options."""
@@ -19,12 +22,16 @@ def check(cls: Any, job: type) -> None:
     _normalize(cls)
 
 
-def settle(cls: Any) -> None:
+def settle(cls: Any, job: type) -> None:
     """For the class of one app's task, which holds only what `task_annotations` has just set."""
     annotated = {name: value for name, value in vars(cls).items() if name not in FIXED_OPTIONS}
     annotated.pop("timeout", None)  # Beside it stand the app's own time limits.
     cls.retry_rule = cls.retry_rule.updated(cls.__name__, annotated)
     _normalize(cls)
+    for name in _CELERYS_TOO:
+        owners = (one for one in cls.__bases__[0].__mro__ if one is not job)
+        if name not in vars(cls) and (owner := next((o for o in owners if name in vars(o)), None)):
+            setattr(cls, name, vars(owner)[name])
     cls.max_attempts = limit = cls.retry_rule.max_attempts
     cls.max_retries = None if limit is None else limit - 1
     cls.middleware = parsing.middleware(f"{cls.__name__}.middleware", cls.middleware)

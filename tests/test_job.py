@@ -286,3 +286,9 @@ def test_task_cls_converts_every_task_at_once(site):
     assert result.get(timeout=5) == [2, "aa"]
     assert [isinstance(app.tasks[one.name], Job) for one in (double, exempt)] == [True, False]
     assert callable(double.delay_on_commit)
+
+
+def test_autoretry_for_of_a_class_behind_job_still_narrows_what_is_retried(site):
+    own = type("Own", (Task,), {"autoretry_for": (OSError,), "max_retries": 20})
+    base = type("Base", (Job, own), {"abstract": True})
+    assert run_out(site, site.app.task(base=base, bind=True, shared=False)(fail).s())[0] == 1

@@ -40,7 +40,7 @@ def resolve(annotation: Any, namespace: dict[str, Any]) -> Any:
 def members_of(cls: Any) -> dict[str, Any]:
     """The annotations of a record or a TypedDict."""
     try:
-        return typing.get_type_hints(cls)
+        return typing.get_type_hints(cls, include_extras=True)
     except Exception:
         return {}
 
@@ -49,11 +49,39 @@ def is_typed_dict(cls: Any) -> bool:
     return hasattr(cls, "__required_keys__")  # typing_extensions has a class of its own.
 
 
+def required_keys(cls: Any) -> set[str]:
+    """Of a TypedDict. Its own list overlooks `NotRequired` in annotations that are text."""
+    marks = {key: _qualifier(annotation) for key, annotation in members_of(cls).items()}
+    required = {*cls.__required_keys__, *(key for key in marks if marks[key] == "Required")}
+    return {key for key in required if marks.get(key) != "NotRequired"} if marks else set()
+
+
+def _qualifier(annotation: Any) -> str | None:
+    """By name, as typing_extensions has objects of its own for them."""
+    origin = typing.get_origin(annotation)
+    name = getattr(origin, "_name", None)
+    if origin is typing.Annotated or name == "ReadOnly":
+        return _qualifier(typing.get_args(annotation)[0]) or name
+    return name if name in ("Required", "NotRequired") else None
+
+
+def _bound(variable: Any) -> Any:
+    try:
+        options = variable.__constraints__ or (variable.__bound__ or Any,)
+        return resolve(typing.Union[options], vars(sys.modules[variable.__module__]))  # noqa: UP007
+    except (NameError, KeyError):
+        return Any
+
+
 def unaliased(annotation: Any) -> Any:
-    """Through `NewType`, a `type` statement and `Annotated`."""
+    """Through `NewType`, a `type` statement, a type variable, `Annotated` and `Required`."""
     while not isinstance(annotation, type):
         if typing.get_origin(annotation) is typing.Annotated:
             annotation = annotation.__origin__
+        elif _qualifier(annotation) in ("Required", "NotRequired", "ReadOnly"):
+            annotation = typing.get_args(annotation)[0]
+        elif isinstance(annotation, typing.TypeVar):
+            annotation = _bound(annotation)
         elif hasattr(annotation, "__supertype__"):
             annotation = annotation.__supertype__
         elif type(annotation).__name__ == "TypeAliasType":

@@ -1,6 +1,7 @@
 """Plain data and annotated values, for where no shape connects them: a message from a sender that
 does not know the Job, a result out of a backend, the key of a flow rule."""
 
+import typing
 from typing import Any
 
 import msgspec
@@ -36,20 +37,20 @@ def from_plain(value: Any, annotation: Any) -> Any:
     """Raises `msgspec.ValidationError`. Leaves a value whose annotation msgspec cannot read."""
     try:
         converted = msgspec.convert(value, annotation, dec_hook=_decode_other, str_keys=True)
-    except (TypeError, NameError):
+    except (TypeError, NameError, NotImplementedError):
         return value
     return _with_extra_keys(converted, value)
 
 
 def _decode_other(cls: Any, value: Any) -> Any:
-    if isinstance(value, cls):
+    if isinstance(value, cls := typing.get_origin(cls) or cls):
         return value
     if hasattr(cls, "model_validate"):
         # As JSON, because a strict model takes a list for a tuple, or text for a date, only there.
         return cls.model_validate_json(msgspec.json.encode(value, enc_hook=encode_other))
     if is_model(cls):
         return cls.parse_obj(value)
-    raise TypeError(f"Expected `{cls.__name__}`")
+    raise NotImplementedError(cls)  # msgspec would take a TypeError for a value that is wrong.
 
 
 def _with_extra_keys(converted: Any, value: Any) -> Any:
@@ -57,11 +58,9 @@ def _with_extra_keys(converted: Any, value: Any) -> Any:
     if type(converted) is list and isinstance(value, list):
         return list(map(_with_extra_keys, converted, value))
     if type(converted) is dict and isinstance(value, dict):
-        if converted.keys() <= value.keys():
-            return value | {
-                key: _with_extra_keys(one, value[key]) for key, one in converted.items()
-            }
-        return dict(
-            zip(converted, map(_with_extra_keys, converted.values(), value.values()), strict=False)
-        )
+        known = {
+            key: _with_extra_keys(one, value[key]) if key in value else one
+            for key, one in converted.items()
+        }
+        return value | known if len(known) < len(value) else known
     return converted

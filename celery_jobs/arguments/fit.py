@@ -12,7 +12,14 @@ from typing import Any
 from kombu.utils import json as kombu_json
 
 from celery_jobs.arguments import records
-from celery_jobs.arguments.annotations import MARKED, SCALARS, is_typed_dict, members_of, unaliased
+from celery_jobs.arguments.annotations import (
+    MARKED,
+    SCALARS,
+    is_typed_dict,
+    members_of,
+    required_keys,
+    unaliased,
+)
 
 Check = Callable[[Any], bool]
 
@@ -56,7 +63,7 @@ def _later(annotation: Any) -> Callable[[], Check]:
 
 
 def _typed_dict(cls: Any) -> Check:
-    required = cls.__required_keys__
+    required = required_keys(cls)
     members = {key: _later(annotation) for key, annotation in members_of(cls).items()}
     return lambda value: (
         isinstance(value, dict)

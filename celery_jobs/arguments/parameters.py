@@ -112,7 +112,7 @@ class Arguments:
     @cached_property
     def could_be_converted(self) -> bool:
         """Whether a message with no packing could be taken for one that needs converting."""
-        return not self.typed and any(map(self._needs_carrying, self._annotated))
+        return any(map(self._needs_carrying, self._annotated))
 
     def _needs_carrying(self, parameter: Parameter) -> bool:
         delivered = {*SCALARS, list, dict, *(MARKED if self._task.serializer == "json" else ())}
@@ -155,9 +155,7 @@ class Arguments:
     def _flatten(self, parameter: Parameter, value: Any, serializer: str, check: bool) -> Any:
         if serializer == "pickle":
             return value, None
-        if not self.typed and (
-            not self._needs_carrying(parameter) or _can_write(value, serializer)
-        ):
+        if not self.typed and (not self._needs_carrying(parameter) or can_write(value, serializer)):
             return value, None
         if (data := codec.plain_json(value)) and b"__type__" not in data:
             return value, None  # Found out many times faster than by a walk through it.
@@ -180,10 +178,12 @@ class Arguments:
         """It names no value: that may be a secret, and the error is logged in clear."""
         wanted = annotations.text_of(parameter.annotation)
         got = "None" if value is None else type(value).__name__
+        named = {dict if annotations.is_typed_dict(cls) else cls for cls in parameter.classes}
         if type(value) in (list, tuple, set, dict) and (
-            type(value) in parameter.classes or parameter.fits(type(value)())
+            type(value) in named or parameter.fits(type(value)())
         ):
-            problem = f"a {got} whose items do not fit; convert them, or widen the annotation"
+            lacks = ", or that lacks a key" * (type(value) is dict)
+            problem = f"a {got} whose items do not fit{lacks}; correct it, or widen the annotation"
         elif value is None:
             problem = f"None; write `{wanted} | None`"
         else:
@@ -214,11 +214,13 @@ class Arguments:
     def unpack(self, call: Call) -> Call:
         """The call as the handler gets it. Plain data where the annotation asks for more comes
         from a sender that does not know the Job, or out of a result backend, and is converted."""
-        call = self.restore(call)
-        if not (self._annotated and (self.typed or (call.packing and call.packing.get("loose")))):
+        all_plain, call = call.packing == LOOSE, self.restore(call)
+        if not (self._annotated and (self.typed or call.packing == LOOSE)):
             return call
         for place, value, parameter in self._places(call, 0):
-            if parameter and not parameter.fits(value):
+            if parameter and (
+                (all_plain and self._needs_carrying(parameter)) or not parameter.fits(value)
+            ):
                 args, kwargs = list(call.args), dict(call.kwargs)
                 values: Any = kwargs if isinstance(place, str) else args
                 values[place] = self._convert(parameter, value)
@@ -231,14 +233,14 @@ class Arguments:
         try:
             return conversion.from_plain(value, parameter.annotation)
         except msgspec.ValidationError as error:
-            if not self.typed:
+            if not self.typed or parameter.fits(value):
                 return value
             where = str(error).partition(" - at ")[2]
             misfit = self._misfit(parameter, value)
             raise WrongArguments(f"{misfit} (at {where})" if where else str(misfit)) from None
 
 
-def _can_write(value: Any, serializer: str) -> bool:
+def can_write(value: Any, serializer: str) -> bool:
     try:
         codec.dumps(value, serializer)
     except EncodeError:

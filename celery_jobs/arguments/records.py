@@ -51,7 +51,13 @@ def fields_of(record: Any, names: Collection[str]) -> dict[str, Any]:
 
 
 def private_attributes(record: Any) -> dict[str, Any]:
-    return getattr(record, "__pydantic_private__", None) or {}
+    """What it holds besides its fields."""
+    if is_model(record.__class__):
+        return getattr(record, "__pydantic_private__", None) or {}
+    own, names = getattr(record, "__dict__", {}), field_names(record.__class__) or ()
+    if len(own) <= len(names) and own.keys() <= set(names):
+        return {}
+    return {name: own[name] for name in own if name not in names and not name.startswith("__")}
 
 
 def fields_set(record: Any) -> list[str] | None:
@@ -76,7 +82,7 @@ def build(cls: Any, fields: dict[str, Any], given: list[str] | None, private: An
             raise
         record = object.__new__(cls)
     force = msgspec.structs.force_setattr if issubclass(cls, msgspec.Struct) else object.__setattr__
-    for name, value in known.items():
+    for name, value in (known | private if private else known).items():
         force(record, name, value)
     return record
 

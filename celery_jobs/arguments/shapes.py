@@ -18,6 +18,7 @@ import uuid
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from typing import Any
+from zoneinfo import ZoneInfo
 
 from kombu.utils import json as kombu_json
 
@@ -47,6 +48,7 @@ _LEAVES: dict[type, tuple[Callable[[Any], Any], Callable[[Any], Any]]] = {
     ),
     bytearray: (bytes, bytearray),
 }
+_ZONED = (datetime.datetime, datetime.time)
 _SEQUENCES = (list, tuple, set, frozenset)
 _MAPPINGS = (dict, collections.OrderedDict, collections.Counter, collections.defaultdict)
 _FACTORIES = {cls.__name__: cls for cls in (list, set, dict, int, float, str)}
@@ -71,6 +73,8 @@ class Shapes:
 
     def flatten(self, value: Any, serializer: str) -> tuple[Any, Shape]:
         cls = type(value)
+        if cls in _ZONED and isinstance(value.tzinfo, ZoneInfo) and value.tzinfo.key:
+            return value.isoformat(), [cls.__name__, None, [value.tzinfo.key, value.fold]]
         if cls in SCALARS or cls is bytes or (serializer == "json" and cls in MARKED):
             return value, None
         if cls in _LEAVES:
@@ -126,10 +130,11 @@ class Shapes:
         if isinstance(value, tuple) and hasattr(cls, "_make"):
             return self._flatten_items(list(value), serializer)
         if (names := records.field_names(cls)) is not None:
+            if isinstance(value, (*_SEQUENCES, dict, str)):  # Its items are no fields.
+                raise CannotTravel(value)
             flat, inner = self._flatten_fields(records.fields_of(value, names), serializer)
-            if (given := records.fields_set(value)) is None:
-                return flat, inner
-            return flat, inner, given, self._flatten_private(value, serializer)
+            given, private = records.fields_set(value), self._flatten_private(value, serializer)
+            return (flat, inner, given, private) if given is not None or private else (flat, inner)
         with suppress(Exception):  # Pydantic's URLs and secrets, and subclasses of str.
             text = value.get_secret_value() if hasattr(value, "get_secret_value") else str(value)
             if cls(text) == value:
@@ -137,8 +142,10 @@ class Shapes:
         return None
 
     def _flatten_private(self, model: Any, serializer: str) -> dict[str, Any]:
-        """Those that cannot travel, such as a client, are left for the model to set up again."""
-        kept, private = {}, records.private_attributes(model)
+        """Those that cannot travel, such as a client, are left for the record to set up again."""
+        kept: dict[str, Any] = {}
+        if not (private := records.private_attributes(model)):
+            return kept
         for name, value in private.items():
             with suppress(CannotTravel):
                 kept[name] = list(self.flatten(value, serializer))
@@ -173,7 +180,8 @@ class Shapes:
         kind, inner, extra, private = parts[:4]
         cls: Any = self._found.get(kind) or self._find(kind)
         if cls in _LEAVES:
-            return _LEAVES[cls][1](flat)
+            leaf = _LEAVES[cls][1](flat)
+            return leaf.replace(tzinfo=ZoneInfo(extra[0]), fold=extra[1]) if extra else leaf
         if cls in _SEQUENCES:
             return cls(self._rebuild_items(flat, inner))
         if cls is collections.defaultdict:

@@ -19,7 +19,7 @@ FOLLOWERS = ("callbacks", "errbacks", "chain", "chord", "link", "link_error")
 _MEMBERS = ("tasks", "header", "body")
 _ON_ERROR = ("errbacks", "link_error")
 MAPS = ("celery.map", "celery.starmap")
-_UNLOCK = "celery.chord_unlock"
+UNLOCK = "celery.chord_unlock"
 _PAIRED = "with each item"
 
 #: Takes a Job, its step, and whether that is an error callback. Returns the step to use.
@@ -27,7 +27,7 @@ Change = Callable[[Any, Any, bool], Any]
 
 
 def has_any(name: str, canvas: Any) -> bool:
-    return name in (*MAPS, _UNLOCK) or any(map(canvas.get, FOLLOWERS))
+    return name in (*MAPS, UNLOCK) or any(map(canvas.get, FOLLOWERS))
 
 
 class _Walk:
@@ -37,7 +37,7 @@ class _Walk:
         self._tasks, self._change, self._change_items = tasks, change, change_items
 
     def body(self, name: str, args: Any, kwargs: Any, canvas: Any) -> tuple[Any, Any, Any]:
-        if name == _UNLOCK and len(args) > 1:
+        if name == UNLOCK and len(args) > 1:
             args = [args[0], self._node(args[1], False), *args[2:]]
         elif name in MAPS:
             kwargs = self._items(name, kwargs)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from celery import states
 from celery.exceptions import Ignore, Reject, Retry
 from kombu import serialization
 from kombu.utils.encoding import ensure_bytes
@@ -34,7 +35,7 @@ def apply(task: Any, celery_apply: Callable[..., Any], args: Any, options: dict[
     conclude = postrun.early(attempt, partial(_conclude, attempt))
     try:
         result = celery_apply(*args, **options)
-        conclude(result.result if result.failed() else None)
+        conclude(result.result if result.state in (states.FAILURE, states.REJECTED) else None)
         return result
     except Retry as retry:  # Under task_eager_propagates, Celery stops at the first retry.
         if retry.sig is None or retry.sig.id != attempt.id:
@@ -57,7 +58,9 @@ def _conclude(attempt: Attempt, error: BaseException | None) -> None:
         if attempt.retry_in is not None and not attempt.released:
             _fire(attempt, "retry")
         return
-    attempt.error = error = None if isinstance(error, Ignore | Reject) else error
+    if isinstance(error, Reject) and error.requeue:
+        return
+    attempt.error = error = None if isinstance(error, Ignore) else error
     _fire(attempt, "completed" if error is None else "failed")
     if error is not None and attempt.task and attempt.task.has_failed_hook:
         job = context().job

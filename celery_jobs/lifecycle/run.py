@@ -57,7 +57,7 @@ def wrap(task: Any, work: Callable[..., Any]) -> Callable[..., Any]:
         if type(result) is JobResult:
             _obey(task, attempt, result)
             result = None
-        attempt.returned = True
+        attempt.returned, attempt.result = True, result
         return result
 
     return run

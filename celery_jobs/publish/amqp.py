@@ -3,6 +3,7 @@ retries, canvas and beat."""
 
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from datetime import datetime, timezone
 from functools import cached_property
 from typing import Any
@@ -12,7 +13,9 @@ from celery.app.amqp import AMQP
 
 from celery_jobs import backend
 from celery_jobs.arguments import steps
-from celery_jobs.arguments.parameters import PACKING, Call
+from celery_jobs.arguments.annotations import SCALARS
+from celery_jobs.arguments.conversion import to_plain
+from celery_jobs.arguments.parameters import PACKING, Call, can_write
 from celery_jobs.encryption.redaction import HIDDEN
 from celery_jobs.lifecycle import history
 from celery_jobs.lifecycle.attempt import current_attempt
@@ -109,7 +112,8 @@ class Publishing(AMQP):  # type: ignore[misc]
             packing = options.pop(PACKING, None)
             if secret or ours:
                 options.pop("argsrepr", None), options.pop("kwargsrepr", None)
-            if secret or ours or packing or steps.has_any(name, _parts(message.body)[2]):
+            args, _, canvas = _parts(message.body)
+            if secret or ours or packing or _has_result(args) or steps.has_any(name, canvas):
                 producer = _Publisher(self.runtime, producer, name, message.body, packing)
                 producer.secret, producer.ours = secret, ours
             sent = stock(producer, name, message, **options)
@@ -169,12 +173,21 @@ class _Publisher:
         if steps.has_any(self._name, canvas):
             tasks = self._runtime.app._tasks
             args, kwargs, canvas = steps.pack(tasks, self._name, (args, kwargs, canvas), serializer)
-        if isinstance(self._body, dict):
-            return {**canvas, "args": args, "kwargs": kwargs}
         call = Call(args, kwargs, call.packing)
         if is_job(task):
             call = task.arguments.pack(call, serializer, check=self._packing is None)
-        return call.args, call.kwargs, canvas | call.embedded()
+        if _has_result(args := call.args) and not can_write(args[0], serializer):
+            with suppress(TypeError):  # A record that this step cannot take whole.
+                args = [to_plain(args[0], serializer), *args[1:]]
+        if isinstance(self._body, dict):
+            return {**canvas, "args": args, "kwargs": call.kwargs}
+        return args, call.kwargs, canvas | call.embedded()
+
+
+def _has_result(args: Any) -> bool:
+    """Whether the first argument is what the running Job has returned, and may be a record."""
+    attempt = current_attempt.get()
+    return bool(attempt and args and args[0] is attempt.result) and type(args[0]) not in SCALARS
 
 
 def _parts(body: Any) -> tuple[Any, Any, dict[str, Any]]:

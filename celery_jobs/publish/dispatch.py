@@ -15,7 +15,7 @@ from celery_jobs.errors import ConfigurationError
 from celery_jobs.lifecycle.retries import is_job
 from celery_jobs.publish import outbox, transactions
 from celery_jobs.publish.held import HeldJobs
-from celery_jobs.publish.job_sender import new_id
+from celery_jobs.publish.job_sender import made_up_id, new_id
 from celery_jobs.runtime import Broker, Runtime
 from celery_jobs.storage import Storage, Transactional
 from celery_jobs.transport.wire import PRIORITY_PROPERTY
@@ -135,7 +135,9 @@ class Dispatcher:
         options = {**signature["options"], **self._options, **self._for_all, **self._for_first}
         if self._for_first:
             options.pop("delay", None)
-        task_id = options["task_id"] = options.get("task_id") or new_id()
+        if not (task_id := options.get("task_id")):
+            made_up_id.set(task_id := new_id())
+            options["task_id"] = task_id
         # Not Signature.apply_async, which would let the signature's own eta beat `delay`.
         send = signature._type.apply_async if signature._type else signature._apply_async
         result = send(signature["args"], signature["kwargs"], **options)

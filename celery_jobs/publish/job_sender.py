@@ -3,6 +3,7 @@
 import os
 import time
 import warnings
+from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
@@ -18,6 +19,8 @@ from celery_jobs.publish.short_way import SIMPLE, ShortWay
 from celery_jobs.runtime import Runtime, find_runtime, runtime_of
 
 _VARIANTS = dict(zip("0123456789abcdef", "89ab" * 4, strict=True))
+#: The id that `dispatch` last made up, as against one that its caller chose.
+made_up_id: ContextVar[str | None] = ContextVar("celery_jobs.made_up_id", default=None)
 
 
 def new_id() -> str:
@@ -80,6 +83,8 @@ class JobSender:
         elif on_commit or task.flow_rules:
             with outbox.gathered() as pile:
                 pile.on_commit = pile.on_commit or on_commit
+                if task_id and task_id is not made_up_id.get():
+                    pile.chosen_ids.add(str(task_id))
                 result = self._publish(args, kwargs, task_id, rest, options)
             return result and outbox.marked(result, pile.duplicates, app)
         else:

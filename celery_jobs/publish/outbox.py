@@ -42,6 +42,8 @@ class Pile:
         self.in_batch = False
         #: Once stored: by the id of each duplicate, the id of the job that it repeats.
         self.duplicates: dict[str, str] = {}
+        #: The ids that their senders chose, and may look up though the jobs are duplicates.
+        self.chosen_ids: set[str] = set()
         self._runtimes: dict[Target, Runtime] = {}
         self._spilled: list[Target] = []
         self._file: IO[bytes] | None = None
@@ -76,6 +78,7 @@ class Pile:
         yield from self._last.items()
 
     def move_to(self, other: "Pile") -> None:
+        other.chosen_ids |= self.chosen_ids
         for target, chunk in self.chunks():
             for job in chunk:
                 other.add(self._runtimes[target], target, job)
@@ -84,8 +87,10 @@ class Pile:
         for target, chunk in self.chunks():
             found = push(self._runtimes[target], target, chunk)
             self.duplicates |= found
-            if self.on_commit:
-                _end_duplicates(self._runtimes[target], chunk, found)
+            awaited = (
+                found if self.on_commit else {i: found[i] for i in found.keys() & self.chosen_ids}
+            )
+            _end_duplicates(self._runtimes[target], chunk, awaited)
 
     def close(self) -> None:
         if self.on_commit:

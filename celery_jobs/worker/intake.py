@@ -99,7 +99,7 @@ def _may_be_flattened(message: Any, delivery: Delivery) -> bool:
     """Whether a sender that knew the Job may have stored its records with no packing, as version
     0.1 did. A plain task's message must reach the handler as it is, whatever the annotations."""
     task = delivery.task
-    unmarked = task.max_attempts is None or delivery.runtime.broker is Broker.OTHER
+    unmarked = task.typed or task.max_attempts is None or delivery.runtime.broker is Broker.OTHER
     return task.arguments.could_be_converted and (
         unmarked or MAX_ATTEMPTS_PROPERTY in message.properties
     )

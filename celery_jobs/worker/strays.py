@@ -4,6 +4,8 @@ import time
 from collections import defaultdict
 from itertools import islice
 
+from celery_jobs.arguments import steps
+from celery_jobs.queued_job import QueuedJob
 from celery_jobs.runtime import Runtime
 from celery_jobs.storage import Listable, Outcome, Record
 from celery_jobs.transport.claims import Claims
@@ -38,16 +40,26 @@ class Strays:
 
     def _has_work(self, storage: Listable, queue: str) -> bool:
         first, now = list(islice(storage.pending(queue), LOOK_AHEAD)), time.time()
-        own = [job for job in first if job.name in self._tasks]
+        own = [job for job in first if self._work_in(job) in self._tasks]
         due = (job.state != "blocked" and job.available_at <= now for job in own)
         return len(own) == len(first) or any(due)
+
+    def _work_in(self, job: Record) -> str:
+        """The name of the task that it calls. Every app has Celery's own, which call others."""
+        if job.name not in (*steps.MAPS, steps.UNLOCK):
+            return job.name
+        shown = QueuedJob.of(job, self._runtime)
+        match shown.args, shown.kwargs:
+            case (_, {"task": {"task": str(name)}}) | ([_, {"task": str(name)}, *_], _):
+                return name
+        return ""
 
     def is_one(self, queue: str, name: str) -> bool:
         return queue in self._queues and name not in self._tasks
 
     def passes_over(self, job: Record) -> bool:
         """Whether this claimed job is not this app's to run, or to fail."""
-        if stray := self.is_one(job.queue, job.name):
+        if stray := job.queue in self._queues and self.is_one(job.queue, self._work_in(job)):
             self._passed[job.queue].append(job)
         return stray
 

@@ -208,3 +208,9 @@ def test_a_name_that_only_type_checkers_know_needs_no_quotes(site):
     result = task.delay("x", ITEM)
     site.jobs.process()
     assert result.get(timeout=1) == "x"
+
+
+def test_a_step_that_cannot_take_a_returned_record_gets_plain_data(anywhere):
+    result = dispatch(Make.s(3) | echo.s())
+    anywhere.until(lambda: anywhere.jobs.process() is None or result.ready())
+    assert (result.get(), list(anywhere.jobs.failed())) == ({"id": 3, "coupon": "x"}, [])

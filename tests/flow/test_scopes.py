@@ -116,6 +116,7 @@ def tenant_signals():
         ("ok", ["on_success"]),
         ("raise", ["on_temporary_failure", "on_failure", "failed"]),
         ("expected", ["on_failure", "failed"]),
+        ("reject", ["on_failure", "failed"]),
     ],
 )
 def test_hooks_see_what_task_prerun_set_up(site, tenant_signals, eager, script, hooks):

@@ -200,12 +200,17 @@ def test_a_cancelled_job_that_is_still_running_is_no_twin(site):
     site.ended("second")
 
 
-@pytest.mark.parametrize("way", ["send_task", "after_commit", "a sender without the Job"])
+@pytest.mark.parametrize(
+    "way", ["send_task", "after_commit", "task_id", "a sender without the Job"]
+)
 def test_the_result_of_a_duplicate_that_has_an_id_of_its_own_ends(site, way):
     first = dispatch(Distinct.s("job"), delay=60)
     if way == "after_commit":
         with Session(create_engine("sqlite://")) as session, session.begin():
             result = dispatch(Distinct.s("job"), after_commit=session)
+    elif way == "task_id":
+        assert dispatch(Distinct.s("job"), task_id="mine").id == first.id
+        result = site.app.AsyncResult("mine")
     else:
         app = site.other_app(jobs_encrypt_tasks={"*": True})
         if way != "send_task":

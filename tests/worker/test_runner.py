@@ -102,3 +102,11 @@ def test_it_leaves_them_on_a_stock_broker_too(beside):
     beside.until(lambda: beside.jobs.process() or beside.order())
     assert list(beside.jobs.failed()) == []
     beside.until(lambda: beside.jobs.pending_count(f"{beside.queue}-theirs") == 1)
+
+
+def test_and_those_that_celery_s_own_tasks_carry(site):
+    site.app.signature("celery.starmap").apply_async(
+        kwargs={"task": site.app.signature("billing.charge"), "it": [[]]}, queue="mixed"
+    )
+    Act.starmap([["mine"]]).apply_async(queue="mixed")
+    assert (site.jobs.process(), site.order(), list(site.jobs.failed())) == (1, ["mine"], [])
