@@ -1,4 +1,4 @@
-"""The private parts of Celery and kombu that the library leans on. A release may move them."""
+"""The private parts of Celery, kombu and SQLAlchemy that the library leans on."""
 
 import asyncio
 import inspect
@@ -8,6 +8,7 @@ from pathlib import Path
 import celery
 import kombu
 import pytest
+import sqlalchemy.orm
 from celery.app import trace
 from celery.worker.request import Request
 
@@ -39,7 +40,7 @@ def test_every_private_name_that_is_used_is_defined_somewhere():
         return "".join(path.read_text() for folder in folders for path in folder.rglob("*.py"))
 
     ours = source(celery_jobs)
-    theirs = source(celery, kombu, asyncio)
+    theirs = source(celery, kombu, asyncio, sqlalchemy.orm)
     defined = set(
         re.findall(r"(?:def |class |\.|^\s*|, )(_[a-z]\w*)(?=[:,]| =)", ours + theirs, re.MULTILINE)
     )

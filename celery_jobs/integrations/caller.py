@@ -8,7 +8,7 @@ AnyIO's worker threads is also filed under the asyncio task that awaits the thre
 import asyncio
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextvars import ContextVar
 from importlib import import_module
 from typing import Any, Protocol, TypeVar
@@ -23,6 +23,8 @@ from celery_jobs.publish.transactions import awaiting_task
 class Used(Protocol):
     #: The Celery task that last used it on a worker.
     used_by: str | None
+    #: Says whether a session that has committed changes since its last use is still in use too.
+    has_rival: Callable[[], bool]
 
     def is_open(self) -> bool: ...
 
@@ -38,7 +40,7 @@ if hasattr(os, "register_at_fork"):  # A child will never see its parent's trans
 
 
 def note_use(transaction: Used) -> None:
-    transaction.used_by = _worker_task_id()
+    transaction.used_by, transaction.has_rival = _worker_task_id(), bool
     reference, known = ref(transaction), _in_context.get()
     if reference not in known:
         _in_context.set((*_still_open(known), reference))

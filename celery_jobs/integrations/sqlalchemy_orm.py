@@ -67,6 +67,11 @@ class SessionTransaction(Transaction):
             or any(one.needs_commit() for one in self.connections)
         )
 
+    def is_session_in_use(self) -> bool:
+        return (
+            session := self.holder()
+        ) is not None and self.identity_map() is session.identity_map
+
     def _autocommits(self) -> bool:
         return bool(self.connections) and all(one.autocommits for one in self.connections)
 
@@ -124,7 +129,12 @@ def _unflushed_changes(session: Session) -> Callable[[], bool]:
     """`close()` swaps these collections for empty ones before any event, and `delete()` has no
     event at all. The old collections still show what was discarded."""
     identity_map, new, deleted = _COLLECTIONS(session)
-    return lambda: bool(new or deleted or identity_map.check_modified())
+    return lambda: bool(new or deleted or any(map(_has_net_changes, identity_map._modified)))
+
+
+def _has_net_changes(state: Any) -> bool:
+    """An attribute that was set to the value that it had leaves nothing to flush."""
+    return any(attribute.history.has_changes() for attribute in state.attrs)
 
 
 def _is_in_outer_transaction(session: Session) -> bool:
@@ -177,6 +187,12 @@ def candidates() -> list[Candidate]:
         raise ConfigurationError(
             "A SQLAlchemy transaction began before install(), so it is unclear whose it is; pass "
             "after_commit=session, or call install() earlier"
+        )
+    rivalled = (one for one in caller.open_transactions(SessionTransaction) if one.has_rival())
+    if any((offer := one.candidate()) and offer.rank is Rank.WRITING for one in rivalled):
+        raise ConfigurationError(
+            "One session has just committed while another transaction is open, and "
+            "after_commit=True could mean either; pass after_commit=session"
         )
     found = caller.open_transactions(SessionTransaction)
     return [offer for one in found if (offer := one.candidate())]
@@ -231,6 +247,9 @@ def _on_commit(session: Session) -> None:
     else:
         transaction.committed = True
         transaction.follows_commit_in = (caller.celery_task_id(),)
+        if any(one.first_write is not None for one in transaction.connections):
+            for other in set(caller.open_transactions(SessionTransaction)) - {transaction}:
+                other.has_rival = transaction.is_session_in_use
 
 
 @event.listens_for(Session, "after_rollback", insert=True)

@@ -43,6 +43,7 @@ class Transaction:
         #: The Celery task, or None, in which its holder's previous transaction committed.
         self.follows_commit_in: tuple[str | None] | None = None
         self.used_by: str | None = None
+        self.has_rival: Callable[[], bool] = bool
         #: In order of their ticks.
         self.waiting: list[Waiting] = []
         #: The tick at which each savepoint was made.

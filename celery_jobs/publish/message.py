@@ -58,7 +58,7 @@ def serialize(
     if method:
         data, method = compression.compress(data, method)
     if secret:
-        owner, context = serializer.task_owner(name), _sealed_headers(id, headers)
+        owner, context = serializer.task_owner(name), _sealed_headers(id, headers, body[2])
         label = envelope.Label(owner, id, content_type, encoding, method, context)
         data = serializer.encode(serializer.Plaintext((settings.keyring, label, data)))
         content_type, encoding = CONTENT_TYPE, "binary"
@@ -67,11 +67,11 @@ def serialize(
     return Wire(content_type, encoding, headers, {}, data)
 
 
-def _sealed_headers(id: str, headers: dict[str, Any]) -> str | None:
-    """A message whose headers came unsealed passes that on to the rest of its canvas: its chord,
-    if it has one, is not sealed either, and would be refused."""
+def _sealed_headers(id: str, headers: dict[str, Any], canvas: Any) -> str | None:
+    """A message whose headers came unsealed passes that on to whatever may join a chord. That may
+    be its own chord, which is not sealed either, and would be refused."""
     attempt = current_attempt.get()
-    if attempt and attempt.unsealed_headers and _continues_a_canvas(id):
+    if attempt and attempt.unsealed_headers and (headers.get("group") or canvas.get("chain")):
         return None
     return unusual_headers(headers, id)
 
@@ -90,6 +90,7 @@ def send_plain(
             runtime, Outlet.of(runtime), wire.checked_job((queues or [key])[0], 0, runtime.app)
         )
         return True
+    _note_follow_up(wire.headers["id"])
     for queue in queues:  # A stock broker's priorities are on a scale of its own.
         outbox.put(
             runtime,
@@ -121,6 +122,7 @@ def send_job(
         outbox.put(runtime, Outlet.of(runtime), job)
         return
     wire = wire.routed(exchange, key, properties | job_properties(task), priority)
+    _note_follow_up(wire.headers["id"])
     for queue in queues:
         job = wire.checked_job(queue, priority, runtime.app)
         if not place(runtime, task, job, call, canvas, wire.headers):
@@ -207,10 +209,18 @@ def _bulk_has_no_result(name: str) -> ConfigurationError:
     )
 
 
+def _note_follow_up(task_id: str) -> None:
+    """A plain task does not say that it has returned. Its next step being sent shows it."""
+    if (attempt := current_attempt.get()) and attempt.task is None and task_id != attempt.id:
+        attempt.returned |= _continues_a_canvas(task_id)
+
+
 def _continues_a_canvas(task_id: str) -> bool:
     """Whether the running task is sending its own successor, whose result someone may await."""
     if not (parent := get_current_worker_task()):
         return False
     request = parent.request
     steps = [*(request.chain or ()), *(request.callbacks or ()), *filter(None, [request.chord])]
-    return task_id == request.id or any(step["options"].get("task_id") == task_id for step in steps)
+    return task_id == request.id or any(
+        step.get("options", {}).get("task_id") == task_id for step in steps
+    )

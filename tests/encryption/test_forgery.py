@@ -7,7 +7,7 @@ from contextlib import suppress
 
 import pytest
 import redis
-from celery import chord, group
+from celery import chord, group, shared_task
 from celery.app.task import Context
 from celery.exceptions import ChordError
 from celery.result import GroupResult
@@ -326,5 +326,11 @@ def test_a_chord_that_was_stored_without_seals_still_ends(results, monkeypatch):
         patch.setattr("celery_jobs.publish.message._sealed_headers", lambda *_: None)
         patch.setattr("celery_jobs.backend.results.SealedResults._encrypts", lambda *_: False)
         body = dispatch(chord(group(add.s(1, 1) | add.s(2), echo.s(3)), note.s()))
+        replaced = dispatch(chord([echo.s(1), hand_over.s()], note.s()))
     results.jobs.process(100)
-    assert body.get(timeout=5) == [4, 3]
+    assert (body.get(timeout=5), replaced.get(timeout=5)) == ([4, 3], [1, [2, 3]])
+
+
+@shared_task(bind=True)
+def hand_over(self):
+    raise self.replace(group(echo.s(2), echo.s(3)))

@@ -196,6 +196,28 @@ def test_a_reader_does_not_drop_the_job_of_what_another_session_has_committed(or
     orders.check(id, True)
 
 
+def test_a_session_that_has_just_committed_rivals_one_with_changes_until_it_is_closed(orders):
+    with Session(orders.engine()) as outer:
+        outer.add(Order(id=2))
+        with Session(orders.engine()) as inner:
+            inner.add(Order(id=3))
+            inner.commit()
+            with pytest.raises(ConfigurationError, match="could mean either"):
+                send()
+            orders.check(send(inner), True)
+        id = send()
+    orders.check(id, False)
+
+
+def test_an_assignment_that_changes_nothing_is_no_change(orders):
+    with Session(orders.engine()) as session:
+        session.add(order := Order(id=2))
+        session.commit()
+        order.status = order.status
+        id = send()
+    orders.check(id, True)
+
+
 def test_a_session_and_a_connection_are_ambiguous(orders):
     with (
         orders.engine().begin(),

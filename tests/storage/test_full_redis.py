@@ -69,10 +69,12 @@ def test_a_full_redis_keeps_small_results_and_refuses_large_ones(site, client):
 def test_chains_and_chords_drain_from_a_full_redis(site, client):
     chain = dispatch(add.s(1, 2) | add.s(3) | group(add.s(1), add.s(2)) | echo.s())
     of_tasks = dispatch(chord([plain.s("a", data=1), plain.s("b", data=2)], echo.s()))
+    plain_chain = dispatch(echo.s(1) | echo.s() | add.s(1))
     too_large = dispatch(chord([Act.s("c", data=LARGE), add.s(1, 1)], echo.s()))
     overfill(client)
     site.jobs.process(100)
     assert (chain.get(timeout=1), of_tasks.get(timeout=1)) == ([7, 8], [1, 2])
+    assert plain_chain.get(timeout=1) == 2
     with pytest.raises((ChordError, ResultDropped), match="no room"):
         too_large.get(timeout=1)
     assert (site.jobs.pending_count(), list(site.jobs.failed())) == (0, [])
