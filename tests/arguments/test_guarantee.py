@@ -42,7 +42,7 @@ def send(site, serializer):
         work.__annotations__ = {"value": annotation}
         task = site.app.task(name=f"t{next(numbers)}", shared=False, **options)(work)
         if route == "watched":
-            signals.before_task_publish.connect(watch)
+            signals.before_task_publish.connect(watch, weak=False)
         try:
             if route == "later step":
                 (first.s() | task.si(value)).delay()

@@ -111,7 +111,8 @@ def test_publish_signals_see_the_values_that_were_passed(site, job):
     def watch(body, **_):
         seen.append(body[0][-1])
 
-    signals.before_task_publish.connect(watch), signals.after_task_publish.connect(watch)
+    for signal in (signals.before_task_publish, signals.after_task_publish):
+        signal.connect(watch, weak=False)  # Celery 5.6 loses receivers once a weak one has died.
     try:
         job.delay(1, ITEM)
         dispatch(echo.s(1) | job.signature([ITEM]))

@@ -104,7 +104,7 @@ def tenant_signals():
         Hooked.tenant = None
 
     Hooked.seen.clear()
-    signals.task_prerun.connect(enter), signals.task_postrun.connect(leave)
+    signals.task_prerun.connect(enter, weak=False), signals.task_postrun.connect(leave, weak=False)
     yield
     signals.task_prerun.disconnect(enter), signals.task_postrun.disconnect(leave)
 

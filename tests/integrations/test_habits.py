@@ -223,8 +223,10 @@ def test_eager_mode_can_be_switched_on_in_a_test_and_needs_no_storage(site):
     assert len(site.starts("always")) == 3
 
 
-def test_memory_broker_with_celerys_in_process_worker(site, monkeypatch):
-    monkeypatch.setattr("celery._state.default_app", None)  # The worker makes its app the default.
+def test_memory_broker_with_celerys_in_process_worker(site, monkeypatch, caplog):
+    # The worker makes its app the default, and sets the root logger's level.
+    monkeypatch.setattr("celery._state.default_app", None)
+    caplog.set_level("WARNING")
     site.configure(
         broker_url="memory://",
         result_backend="cache+memory://",
