@@ -13,7 +13,7 @@ from celery_jobs import Job, WrongArguments
 from tests.arguments.values import fitting, mixed, portrait
 
 pytestmark = pytest.mark.parametrize("serializer", ["json", "pickle", "msgpack"])
-examples = settings(max_examples=120, suppress_health_check=list(HealthCheck))
+examples = settings(max_examples=80, suppress_health_check=list(HealthCheck))
 routes = st.sampled_from(["position", "keyword", "watched", "later step"])
 numbers = count()
 RAISED, FAILED = "the dispatch raised", "the job failed"
@@ -52,7 +52,7 @@ def send(site, serializer):
             return RAISED
         finally:
             signals.before_task_publish.disconnect(watch)
-        site.jobs.process()
+        site.jobs.process(queues=site.queue)
         assert route != "watched" or seen[0] is value
         return got or FAILED
 

@@ -60,7 +60,7 @@ def assert_only_what_was_sent_ran(site, headers):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("way", ["short", "long", "retrying"])
+@pytest.mark.parametrize("way", ["short", pytest.param("long", marks=pytest.mark.slow), "retrying"])
 def test_no_header_or_property_makes_anything_else_run(site, way):
     site.configure(result_backend=None)
     headers = {} if way == "short" else {"_schema_name": "ada"}

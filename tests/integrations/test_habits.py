@@ -102,7 +102,9 @@ for kind in ("plain", "job"):
 """
 
 
-@pytest.mark.parametrize("base", ["class", "dotted", "late"])
+@pytest.mark.parametrize(
+    "base", ["dotted", *(pytest.param(one, marks=pytest.mark.slow) for one in ("class", "late"))]
+)
 def test_a_project_with_its_own_everything(beside, base, monkeypatch):
     site = beside
     monkeypatch.setenv("BASE", base)

@@ -52,6 +52,7 @@ def test_an_existing_file_is_closed_to_others(tmp_path, umask):
         assert modes(tmp_path) == {0o640}
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(os.geteuid() != 0, reason="only root can act as two users")
 def test_two_users_share_the_files_through_the_folders_group(tmp_path, umask):
     os.chown(tmp_path, 0, 5000)
