@@ -101,18 +101,18 @@ class Arguments:
         return Parameter(parameter.name, annotation, classes, check_for(annotation))
 
     @cached_property
-    def _annotated(self) -> list[Parameter]:
+    def annotated(self) -> list[Parameter]:
         positional, rest, by_name, extra = self._layout
         return list(filter(None, [*positional, rest, *by_name.values(), extra]))
 
     @cached_property
     def _shapes(self) -> Shapes:
-        return Shapes(cls for parameter in self._annotated for cls in parameter.classes)
+        return Shapes(cls for parameter in self.annotated for cls in parameter.classes)
 
     @cached_property
     def could_be_converted(self) -> bool:
         """Whether a message with no packing could be taken for one that needs converting."""
-        return any(map(self._needs_carrying, self._annotated))
+        return any(map(self._needs_carrying, self.annotated))
 
     def _needs_carrying(self, parameter: Parameter) -> bool:
         delivered = {*SCALARS, list, dict, *(MARKED if self._task.serializer == "json" else ())}
@@ -132,7 +132,7 @@ class Arguments:
     def pack(self, call: Call, serializer: str, *, ahead: int = 0, check: bool = True) -> Call:
         """`ahead` counts the arguments that a canvas will put in front. Without `check`, a call
         that does not fit is left for its own job to fail on."""
-        if not self._annotated:
+        if not self.annotated:
             return call
         if call.packing and ("args" in call.packing or "kwargs" in call.packing):
             return call  # It is packed already.
@@ -215,7 +215,7 @@ class Arguments:
         """The call as the handler gets it. Plain data where the annotation asks for more comes
         from a sender that does not know the Job, or out of a result backend, and is converted."""
         all_plain, call = call.packing == LOOSE, self.restore(call)
-        if not (self._annotated and (self.typed or call.packing == LOOSE)):
+        if not (self.annotated and (self.typed or call.packing == LOOSE)):
             return call
         for place, value, parameter in self._places(call, 0):
             if parameter and (

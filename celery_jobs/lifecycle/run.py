@@ -39,7 +39,8 @@ def wrap(task: Any, work: Callable[..., Any]) -> Callable[..., Any]:
                 [*(runtime.settings.middleware if runtime else ()), *task.middleware][::-1]
             )
         try:
-            args, kwargs = _unpacked(task, attempt, args, kwargs)
+            if task.bulk or attempt.packing or task.arguments.annotated:
+                args, kwargs = _unpacked(task, attempt, args, kwargs)
         except WrongArguments as error:  # No retry can mend the arguments.
             raise Abort(str(error)) from None
         try:

@@ -47,7 +47,9 @@ def serialize(
     method: str | None,
     secret: bool,
     limited: bool = True,
+    sealed: str | None = None,
 ) -> Wire:
+    """`sealed` is the copy of the headers for the envelope, where the caller has it ready."""
     settings, name = runtime.settings, headers["task"]
     content_type, encoding, data = codec.dumps(body, format)
     if limited and len(data) > settings.max_payload:
@@ -58,7 +60,7 @@ def serialize(
     if method:
         data, method = compression.compress(data, method)
     if secret:
-        owner, context = serializer.task_owner(name), _sealed_headers(id, headers, body[2])
+        owner, context = serializer.task_owner(name), sealed or seal_headers(id, headers, body[2])
         label = envelope.Label(owner, id, content_type, encoding, method, context)
         data = serializer.encode(serializer.Plaintext((settings.keyring, label, data)))
         content_type, encoding = CONTENT_TYPE, "binary"
@@ -67,7 +69,7 @@ def serialize(
     return Wire(content_type, encoding, headers, {}, data)
 
 
-def _sealed_headers(id: str, headers: dict[str, Any], canvas: Any) -> str | None:
+def seal_headers(id: str, headers: dict[str, Any], canvas: Any) -> str | None:
     """A message whose headers came unsealed passes that on to whatever may join a chord. That may
     be its own chord, which is not sealed either, and would be refused."""
     attempt = current_attempt.get()

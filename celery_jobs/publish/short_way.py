@@ -94,6 +94,10 @@ class ShortWay:
         usual = usual_headers("")
         self._headers = {k: v for k, v in headers.items() if usual.get(k, usual) != v}
 
+    @cached_property
+    def _sealed(self) -> str | None:
+        return message.seal_headers("", self._headers, {})
+
     def is_open(self, inherited: Any) -> bool:
         return (
             self._possible
@@ -148,7 +152,9 @@ class ShortWay:
         if task.serializer == "json":
             body = [list(flat.args), flat.kwargs, body[2]]
         how = task.serializer, self._compression, secret
-        wire = message.serialize(runtime, id, body, headers, *how)
+        wire = message.serialize(
+            runtime, id, body, headers, *how, sealed=None if delay else self._sealed
+        )
         wire.properties.update(route.properties, reply_to=app.thread_oid)
         try:
             packed = wire.pack_short(id)
