@@ -220,6 +220,7 @@ Welcome.s()  # wrong
 """
 
 
+@pytest.mark.slow
 def test_mypy_checks_signatures_against_handle(tmp_path):
     (tmp_path / "typed.py").write_text(TYPED)
     command = [sys.executable, "-m", "mypy", "--follow-imports=silent", str(tmp_path / "typed.py")]

@@ -148,6 +148,7 @@ def test_installed_outside_the_checkout_it_runs_a_job(source, tmp_path):
     assert len(run(python, "-m", "celery", "jobs", "keygen", cwd=tmp_path).strip()) == 64
 
 
+@pytest.mark.slow
 def test_the_demo_shows_order_delay_failure_and_retry(tmp_path):
     output = run(sys.executable, ROOT / "examples/demo.py", cwd=tmp_path)
     story = ["priority 10", "priority 0", "priority -10", "attempt 1 of 3", "attempt 3 of 3"]

@@ -13,7 +13,7 @@ from celery_jobs import Job, WrongArguments
 from tests.arguments.values import fitting, mixed, portrait
 
 pytestmark = pytest.mark.parametrize("serializer", ["json", "pickle", "msgpack"])
-examples = settings(max_examples=80, suppress_health_check=list(HealthCheck))
+examples = settings(suppress_health_check=list(HealthCheck))
 routes = st.sampled_from(["position", "keyword", "watched", "later step"])
 numbers = count()
 RAISED, FAILED = "the dispatch raised", "the job failed"

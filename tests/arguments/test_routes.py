@@ -183,6 +183,7 @@ def test_a_class_may_gain_and_lose_fields_while_its_job_waits(site):
     assert result.get(timeout=1) == {"kept": 1, "gained": 3}
 
 
+@pytest.mark.slow
 def test_a_subclass_that_the_worker_lacks_fails_the_job_and_names_the_class(site):
     elsewhere = "from tests.arguments.jobs import *; from tests.support.shop import app\n"
     elsewhere += "class Local(Base): pass\nTyped.delay(1, Local(1))"

@@ -79,6 +79,7 @@ def test_no_header_or_property_makes_anything_else_run(site, way):
 
 
 @pytest.mark.parametrize("pool", ["prefork", "jobs"])
+@pytest.mark.slow
 def test_nor_in_a_worker(site, pool):
     wire, put = stored(site, dispatch(Act.s("sent")))
     tried = list(forgeries(wire, [[FORGED]]))
@@ -148,6 +149,7 @@ def test_nothing_unpickles_a_message_in_clear(anywhere, headers):
     assert not trap.exists()
 
 
+@pytest.mark.slow
 def test_nor_a_command_and_an_election_runs_no_task(site):
     site.configure(accept_content=["json", "pickle"], task_serializer="pickle")
     command = ["-m", "celery", "-A", "tests.support.shop", "worker", "-P", "solo", "-n", "w@x"]

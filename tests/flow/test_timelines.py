@@ -165,6 +165,7 @@ def test_mistakes_are_named(job_queue, define):
         job_queue.assert_not_dispatched("Job")
 
 
+@pytest.mark.slow
 def test_drain_gives_up_on_a_job_without_end(job_queue, define):
     dispatch(define().s("never"))
     with pytest.raises(AssertionError, match="job seems to run without end"):

@@ -266,6 +266,7 @@ def test_any_other_transport_works_on_the_blocking_loop(site):
 
 
 @pytest.mark.parametrize("backend", ["redis", "database", "rpc"])
+@pytest.mark.slow
 def test_the_projects_own_result_backend_holds_no_secret(rabbit, backend, start):
     site, url = (
         rabbit,

@@ -52,6 +52,7 @@ def test_redis_over_tls_with_a_password(site, start, prefix):
 
 
 @pytest.mark.parametrize("prefix", ["jobs+", ""])
+@pytest.mark.slow
 def test_redis_sentinel_and_a_failover(site, start, prefix):
     first = start(servers.Redis, "--repl-diskless-sync-delay", "0")
     second = start(servers.Redis, "--replicaof", first.host, str(first.port))

@@ -25,6 +25,7 @@ def connect(site):
     return closing(sqlite3.connect(site.folder / "jobs.db", isolation_level=None, timeout=30))
 
 
+@pytest.mark.slow
 def test_a_crowd_starts_on_a_new_file_that_someone_has_locked(site):
     site.configure(jobs_lease=30, jobs_dispatch_timeout=20)
     with connect(site) as holder:
@@ -75,6 +76,7 @@ for n in range(100 if child else 300):
 
 
 @pytest.mark.parametrize("language", ["Python", "C"])
+@pytest.mark.slow
 def test_both_sides_of_a_fork_can_write(site, language):
     site.configure(jobs_lease=30)
     assert site.spawn("-c", FORK, language).popen.wait(60) == 0, site.logs()

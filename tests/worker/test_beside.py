@@ -190,6 +190,7 @@ def test_acknowledging_jobs_together_never_covers_a_plain_task(rabbit):
     rabbit.ended("plain")
 
 
+@pytest.mark.slow
 def test_plain_tasks_that_came_in_a_window_for_quick_jobs_go_back(rabbit):
     dispatch_many(add.s(1, 2).set(ignore_result=True) for _ in range(1000))
     for n in range(80):
