@@ -17,7 +17,7 @@ def test_a_listener_hears_of_a_job_that_began_before_it(anywhere, pool):
             heard[event.type] = event
             if event.type == "job_completed":
                 assert anywhere.jobs.get(result.id) is None
-            if {"queue_empty", "job_completed"} <= heard.keys():
+            if {"queue_empty", "job_completed", "job_failed"} <= heard.keys():
                 break
     failed, started, done = heard["job_failed"], heard["job_processing"], heard["job_completed"]
     assert (failed.id, failed.name, failed.attempts, failed.will_retry) == (
