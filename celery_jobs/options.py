@@ -8,8 +8,8 @@ from celery_jobs.flow.rules import Rules
 from celery_jobs.lifecycle import history
 from celery_jobs.lifecycle.retries import FIXED_OPTIONS, RetryRule
 
-#: Job's defaults for these must not hide those of a project's class that stands behind it.
-_CELERYS_TOO = ("autoretry_for", "dont_autoretry_for", "retry_kwargs")
+#: Job's defaults for these must not hide those of `Own` in `class Base(Job, Own)`.
+_AUTORETRY_OPTIONS = ("autoretry_for", "dont_autoretry_for", "retry_kwargs")
 
 
 def check(cls: Any, job: type) -> None:
@@ -28,7 +28,7 @@ def settle(cls: Any, job: type) -> None:
     annotated.pop("timeout", None)  # Beside it stand the app's own time limits.
     cls.retry_rule = cls.retry_rule.updated(cls.__name__, annotated)
     _normalize(cls)
-    for name in _CELERYS_TOO:
+    for name in _AUTORETRY_OPTIONS:
         owners = (one for one in cls.__bases__[0].__mro__ if one is not job)
         if name not in vars(cls) and (owner := next((o for o in owners if name in vars(o)), None)):
             setattr(cls, name, vars(owner)[name])

@@ -79,7 +79,8 @@ class SealedResults(Backend):  # type: ignore[misc]
     # Reading
 
     def _trusts_plaintext(self) -> bool:
-        """A result does not say which task's it is, so one task in clear excuses them all."""
+        """A result does not name its task, so if `jobs_encrypt_tasks` exempts any task, every
+        unencrypted result has to be accepted."""
         return not self._encryption.requires or self._encryption.has_exceptions
 
     def _unseal(self, id: Any, place: Place, text: str) -> tuple[Any, Place | None]:

@@ -41,6 +41,7 @@ class Attempt:
     context: Any = None
     #: Whether the Job's own code has returned, and only Celery's follow-up work is left.
     returned: bool = False
+    #: What it returned, which Celery passes to the next step of its canvas.
     result: Any = None
     #: The wait before the next attempt, once `Job.retry` has asked for one.
     retry_in: float | None = None

@@ -25,10 +25,6 @@ class HeldJobs:
     def __init__(self, send: Callable[[], object], names: Iterable[tuple[str, str]]) -> None:
         self._unsettled, self._names, self._pid = [send], names, os.getpid()
 
-    @classmethod
-    def of(cls, send: Callable[[], object]) -> "HeldJobs":
-        return send if isinstance(send, cls) else cls(send, [("batch", "?")])
-
     @property
     def is_settled(self) -> bool:
         return not self._unsettled

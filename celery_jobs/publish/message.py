@@ -70,8 +70,12 @@ def serialize(
 
 
 def seal_headers(id: str, headers: dict[str, Any], canvas: Any) -> str | None:
-    """A message whose headers came unsealed passes that on to whatever may join a chord. That may
-    be its own chord, which is not sealed either, and would be refused."""
+    """The copy of the headers that goes inside the ciphertext, as JSON.
+
+    None for a group member or chain step that is sent by a job whose own message had no such copy.
+    It may belong to that job's chord, whose members were never sealed: with a copy, the worker
+    would look for the seal, and fail the chord.
+    """
     attempt = current_attempt.get()
     if attempt and attempt.unsealed_headers and (headers.get("group") or canvas.get("chain")):
         return None

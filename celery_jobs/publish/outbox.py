@@ -33,7 +33,7 @@ class Pile:
 
     def __init__(self) -> None:
         #: Set to store them only after a commit.
-        self.on_commit: Callable[[Callable[[], None]], None] | None = None
+        self.on_commit: Callable[[HeldJobs], None] | None = None
         #: Whether the caller has said when to store them, which outranks `Job.after_commit`.
         self.decided = False
         #: A storage for all of them, even those bound for a broker. True: the usual one.

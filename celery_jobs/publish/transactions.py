@@ -15,8 +15,8 @@ from celery_jobs.errors import ConfigurationError
 from celery_jobs.publish.held import HeldJobs
 from celery_jobs.publish.import_watcher import ImportWatcher
 
-#: Takes a function, best a `HeldJobs`, and calls it once the transaction has committed.
-OnCommit = Callable[[Callable[[], None]], None]
+#: Takes jobs, and sends them once the transaction has committed.
+OnCommit = Callable[[HeldJobs], None]
 T = TypeVar("T")
 
 _SQLALCHEMY = {
@@ -98,7 +98,7 @@ def transaction(after_commit: Any) -> OnCommit | None:
             f"after_commit is {after_commit!r}; use True, a SQLAlchemy Session or Connection, or "
             "a Django connection"
         )
-    return None if chosen is None else lambda send: chosen.hold(HeldJobs.of(send))
+    return None if chosen is None else chosen.hold
 
 
 def _choose(candidates: list[Candidate]) -> Candidate | None:

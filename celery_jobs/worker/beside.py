@@ -50,9 +50,7 @@ class BesideFeed(Feed):
         self._stored_ahead = 0
 
     def _deliver_stored(self, job: Any) -> None:
-        message = StoredMessage(job, self.claims)
-        message.accept = self._runtime.accept
-        self._handle(message)
+        self._handle(StoredMessage(job, self.claims))
 
     def receive(self, message: Any) -> None:
         """A message from the broker."""

@@ -124,7 +124,6 @@ class Handle:
 
     def _delivery(self, job: Record) -> tuple[Any, StoredDelivery] | None:
         message = StoredMessage(job._replace(cancelled=False), self._claims)
-        message.accept = self._runtime.accept
         delivery = StoredDelivery(message.job, message.claims, self._runtime)
         try:
             intake.admit(message, delivery, self._runtime.tasks)
