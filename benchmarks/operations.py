@@ -15,12 +15,12 @@ from celery import chord
 
 from benchmarks import work
 from benchmarks.systems.celery_app import app, jobs, send_copies, task
-from celery_jobs.lifecycle import history
-from celery_jobs.lifecycle.finish import as_failed
-from celery_jobs.operations import overview
-from celery_jobs.operations.selection import Selection
+from celery_jobs import attempt_errors
+from celery_jobs.admin import overview
+from celery_jobs.admin.selection import Selection
+from celery_jobs.admin.web.app import create
+from celery_jobs.execution.outcome import as_failed
 from celery_jobs.runtime import runtime_of
-from celery_jobs.web.app import create
 
 PAGES = ["/", "/?hours=24", "/failed", "/failed?error=TimeoutError", "/pending", "/metrics"]
 runtime = runtime_of(app)
@@ -35,7 +35,7 @@ def milliseconds(call, times=3):
     return sorted(once() for _ in range(times))[times // 2]
 
 
-ERRORS = [history.entry(kind("no"), "", None) for kind in (ValueError, TimeoutError)]
+ERRORS = [attempt_errors.entry(kind("no"), "", None) for kind in (ValueError, TimeoutError)]
 
 
 def fail(job, n):

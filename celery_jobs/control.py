@@ -6,12 +6,11 @@ from celery.app.control import Control
 from celery.utils.functional import maybe_list
 from kombu.serialization import prepare_accept_content
 
-from celery_jobs import parsing
+from celery_jobs import codec, parsing
 from celery_jobs.encryption.formats import INERT
 from celery_jobs.errors import ConfigurationError
 from celery_jobs.runtime import Broker, Runtime, runtime_of
 from celery_jobs.storage import Listable, ValueStore
-from celery_jobs.transport import codec
 
 #: How long a job may take to come from a broker, and still find that it was cancelled.
 REMEMBER_SECONDS = 30 * 24 * 3600

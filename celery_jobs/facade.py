@@ -11,7 +11,7 @@ from typing import Any
 from celery.canvas import Signature
 from celery.result import AsyncResult
 
-from celery_jobs.batches import Batch, BatchStatus
+from celery_jobs.flow.batches import Batch, BatchStatus
 from celery_jobs.listener import Listener
 from celery_jobs.queue import Delay, JobQueue, Queues
 from celery_jobs.queued_job import QueuedJob

@@ -13,21 +13,22 @@ from celery.app.autoretry import add_autoretry_behaviour
 from celery.app.trace import task_has_custom
 from celery.exceptions import MaxRetriesExceededError, Reject, Retry, SoftTimeLimitExceeded
 
-from celery_jobs import class_form, options, parsing, timing
-from celery_jobs.arguments.parameters import Arguments
-from celery_jobs.class_form import OnClass, SignatureOnClass
+from celery_jobs import attempt_errors, parsing, timing
+from celery_jobs.definition import class_form, options
+from celery_jobs.definition.arguments.parameters import Arguments
+from celery_jobs.definition.class_form import OnClass, SignatureOnClass
+from celery_jobs.definition.retries import RetryRule
+from celery_jobs.execution import eager, handler
+from celery_jobs.execution.attempt import Attempt, current_attempt
+from celery_jobs.execution.context import JobContext, context
+from celery_jobs.execution.request_stack import RequestStack
+from celery_jobs.execution.verdicts import Abort
 from celery_jobs.flow.concurrency import Concurrency
 from celery_jobs.flow.debounce import Debounce
 from celery_jobs.flow.rules import Rules
 from celery_jobs.flow.throttle import Throttle
 from celery_jobs.flow.unique import Unique
-from celery_jobs.lifecycle import eager, history, run
-from celery_jobs.lifecycle.attempt import Attempt, current_attempt
-from celery_jobs.lifecycle.context import JobContext, context
-from celery_jobs.lifecycle.outcomes import Abort
-from celery_jobs.lifecycle.requests import RequestStack
-from celery_jobs.lifecycle.retries import RetryRule
-from celery_jobs.publish import outbox
+from celery_jobs.publish import buffer
 from celery_jobs.publish.job_sender import JobSender
 from celery_jobs.queued_job import QueuedJob
 
@@ -133,7 +134,7 @@ class Job(Task):  # type: ignore[misc]
         self.has_failed_hook = cls.failed is not Job.failed
         self.retried = (*self.autoretry_for, *[SoftTimeLimitExceeded] * bool(self.timeout))
         self.never_retried = (Reject, Abort, *self.throws, *self.dont_autoretry_for)
-        self.run: Callable[..., Any] = self._retrying(run.wrap(self, self._orig_run))
+        self.run: Callable[..., Any] = self._retrying(handler.wrap(self, self._orig_run))
         for name in ("before_start", "__call__"):
             if task_has_custom(self, name):
                 setattr(cls, name, self._retrying(getattr(cls, name)))
@@ -170,7 +171,7 @@ class Job(Task):  # type: ignore[misc]
     def has_raised_enough(self, errors: str, attempts: int) -> bool:
         """Whether one more unhandled exception, after this history, reaches `max_exceptions`."""
         limit = self.max_exceptions or self.retry_rule.max_crashes
-        return limit is not None and history.count_unhandled(errors, attempts) + 1 >= limit
+        return limit is not None and attempt_errors.count_unhandled(errors, attempts) + 1 >= limit
 
     def _retry_unhandled(self, exc: BaseException) -> Any:
         attempt, request = current_attempt.get(), self.request
@@ -215,7 +216,7 @@ class Job(Task):  # type: ignore[misc]
         if request.is_eager:
             attempt.id, retry = request.id, change()
         elif args is not None or kwargs is not None or options:
-            with outbox.capture(attempt):
+            with buffer.capture(attempt):
                 change()
         attempt.retry_in, attempt.error = wait, retry if exc is None else exc
         if throw:

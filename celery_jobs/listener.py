@@ -6,12 +6,12 @@ import time
 from collections import deque
 from dataclasses import dataclass
 
+from celery_jobs import event_publisher
 from celery_jobs.errors import ConfigurationError, QueueUnavailable
-from celery_jobs.lifecycle import audience
 from celery_jobs.runtime import Runtime
 from celery_jobs.storage import Noticeboard, ValueStore
-from celery_jobs.transport.claims import Claims
-from celery_jobs.transport.pump import Pump
+from celery_jobs.worker.claims import Claims
+from celery_jobs.worker.poller import Pump
 
 #: Workers go on sending events for this long after the last listener has stopped reading.
 LINGER_SECONDS = 30.0
@@ -47,26 +47,26 @@ class Listener:
         self._board, self._values, self._keyring = storage, storage, runtime.settings.keyring
         self._timeout, self.next_turn = timeout, math.inf
         self._events: deque[Event] = deque()
-        self._cursor = storage.read(audience.BOARD, None)[0]
+        self._cursor = storage.read(event_publisher.BOARD, None)[0]
         self._renew_at = 0.0
         self._announce()
-        time.sleep(audience.RECHECK_SECONDS)  # By then, every worker will ask again.
+        time.sleep(event_publisher.RECHECK_SECONDS)  # By then, every worker will ask again.
         self._pump: Pump | None = Pump(Claims(storage, runtime.settings.lease, 0))
         self._pump.sources.append(self)
 
     def _announce(self) -> None:
         if time.monotonic() >= self._renew_at:
-            self._values.set_value(audience.LISTENERS, b"1", LINGER_SECONDS)
+            self._values.set_value(event_publisher.LISTENERS, b"1", LINGER_SECONDS)
             self._renew_at = time.monotonic() + LINGER_SECONDS / 6
 
     def turn(self, news: set[str], poll: bool) -> bool:
         try:
             self._announce()
-            if poll or audience.BOARD in news or self.next_turn == 0:
-                self._cursor, notices = self._board.read(audience.BOARD, self._cursor)
+            if poll or event_publisher.BOARD in news or self.next_turn == 0:
+                self._cursor, notices = self._board.read(event_publisher.BOARD, self._cursor)
                 self.next_turn = 0 if notices else math.inf
                 for notice in notices:
-                    fields = audience.readable(json.loads(notice), self._keyring)
+                    fields = event_publisher.readable(json.loads(notice), self._keyring)
                     known = fields.keys() & Event.__dataclass_fields__.keys()
                     self._events.append(Event(**{name: fields[name] for name in known}))
         except QueueUnavailable:

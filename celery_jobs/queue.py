@@ -10,10 +10,12 @@ from celery import Celery
 from celery.canvas import Signature
 from celery.result import AsyncResult
 
-from celery_jobs import backlog, batches, parsing
+from celery_jobs import parsing
+from celery_jobs.broker import backlog
 from celery_jobs.control import cancel
 from celery_jobs.errors import ConfigurationError, JobNotFound, NotListable
-from celery_jobs.flow.ledger import coordinator
+from celery_jobs.flow import batches
+from celery_jobs.flow.transaction import coordinator
 from celery_jobs.listener import Listener
 from celery_jobs.publish import transactions
 from celery_jobs.publish.dispatch import Dispatcher, as_signature

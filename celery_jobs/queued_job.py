@@ -5,12 +5,12 @@ from datetime import datetime, timezone
 from functools import cached_property
 from typing import Any
 
+from celery_jobs import attempt_errors
+from celery_jobs.attempt_errors import AttemptError
 from celery_jobs.errors import UnreadableMessage
-from celery_jobs.lifecycle import history
-from celery_jobs.lifecycle.history import AttemptError
+from celery_jobs.message import MAX_ATTEMPTS_PROPERTY, Wire
 from celery_jobs.runtime import Runtime
 from celery_jobs.storage import Record
-from celery_jobs.transport.wire import MAX_ATTEMPTS_PROPERTY, Wire
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,9 @@ class QueuedJob:
     @cached_property
     def errors(self) -> tuple[AttemptError, ...]:
         """One for each attempt that ended badly, oldest first."""
-        return tuple(history.read(self._record.errors, self.id, self._runtime.settings.keyring))
+        return tuple(
+            attempt_errors.read(self._record.errors, self.id, self._runtime.settings.keyring)
+        )
 
     @property
     def fail_reason(self) -> str | None:

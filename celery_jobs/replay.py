@@ -8,11 +8,11 @@ from celery import states
 from celery.backends.base import DisabledBackend
 from celery.backends.rpc import RPCBackend
 
+from celery_jobs.backend.store import StorageBackend
 from celery_jobs.errors import ChordFailed, DecryptionError, UnreadableMessage
-from celery_jobs.result_store import StorageBackend
+from celery_jobs.message import ALONE_PROPERTY, Wire
 from celery_jobs.runtime import Runtime
 from celery_jobs.storage import Record
-from celery_jobs.transport.wire import ALONE_PROPERTY, Wire
 
 
 def replay(

@@ -15,10 +15,10 @@ from kombu.serialization import prepare_accept_content
 
 from celery_jobs.encryption.policy import Policy
 from celery_jobs.errors import ConfigurationError
-from celery_jobs.flow.ledger import coordinator
+from celery_jobs.event_publisher import Audience
+from celery_jobs.execution.attempt import current_attempt
 from celery_jobs.flow.names import load_salt
-from celery_jobs.lifecycle.attempt import current_attempt
-from celery_jobs.lifecycle.audience import Audience
+from celery_jobs.flow.transaction import coordinator
 from celery_jobs.settings import Settings
 from celery_jobs.storage import Storage, open_storage
 from celery_jobs.storage.base import Capped

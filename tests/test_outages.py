@@ -7,7 +7,7 @@ import pytest
 import time_machine
 
 from celery_jobs import QueueUnavailable, dispatch, dispatch_many
-from celery_jobs.transport.claims import Claims
+from celery_jobs.worker.claims import Claims
 from tests.support.proxy import Proxy
 from tests.support.shop import Act, plain
 

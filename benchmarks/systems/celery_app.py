@@ -37,7 +37,7 @@ def run_bulk(payloads):
 if SETUP.get("library"):
     import celery_jobs
     from celery_jobs import Concurrency, Job, Throttle
-    from celery_jobs.publish import outbox
+    from celery_jobs.publish import buffer
     from celery_jobs.publish.job_sender import new_id
 
     app.conf.jobs_key = "k" * 32
@@ -74,7 +74,7 @@ if SETUP.get("library") == "jobs":
 
     def send_copies(items, change=lambda job, n: job, **options):
         """A large backlog, quickly: one real message, stored under many ids."""
-        with outbox.onto(pile := outbox.Pile()):
+        with buffer.onto(pile := buffer.Pile()):
             jobs.dispatch_many(map(task.s, work.items(1)), **options)
         [(_, [job])] = pile.chunks()
         copies = (change(job._replace(id=new_id()), data["n"]) for data in items)

@@ -10,7 +10,7 @@ from celery import signals
 from benchmarks.systems import celery_app
 from benchmarks.systems.celery_app import app, send_copies  # noqa: F401
 from benchmarks.work import next_slice
-from celery_jobs.transport.meter import Meter
+from celery_jobs.worker.stats import Meter
 
 WORKERS = [[__name__ if word == celery_app.__name__ else word for word in celery_app.WORKERS[0]]]
 REAL = {name: vars(Meter)[name] for name in ("claimed", "ended", "is_due")}

@@ -12,12 +12,12 @@ from typing import Any
 from celery.backends.base import Backend
 from kombu.exceptions import EncodeError
 
-from celery_jobs.arguments import steps
-from celery_jobs.arguments.conversion import to_plain
 from celery_jobs.backend.chords import SealedChords
-from celery_jobs.lifecycle import eager
-from celery_jobs.lifecycle.attempt import current_attempt
-from celery_jobs.lifecycle.retries import is_job
+from celery_jobs.definition.arguments import steps
+from celery_jobs.definition.arguments.conversion import to_plain
+from celery_jobs.definition.retries import is_job
+from celery_jobs.execution import eager
+from celery_jobs.execution.attempt import current_attempt
 from celery_jobs.runtime import runtime_of
 
 

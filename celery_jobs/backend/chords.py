@@ -19,7 +19,7 @@ from celery_jobs.backend.results import SealedResults, not_encrypted
 from celery_jobs.encryption import results
 from celery_jobs.encryption.results import Place
 from celery_jobs.errors import DecryptionError
-from celery_jobs.lifecycle.attempt import current_attempt
+from celery_jobs.execution.attempt import current_attempt
 
 _MEMBERS, _SIZE = Place("members"), Place("size")
 _SIZE_SUFFIX = ".sealed"

@@ -13,7 +13,7 @@ from celery_jobs.encryption.policy import Policy
 from celery_jobs.encryption.redaction import HIDDEN
 from celery_jobs.encryption.results import Place
 from celery_jobs.errors import DecryptionError
-from celery_jobs.lifecycle.attempt import current_attempt
+from celery_jobs.execution.attempt import current_attempt
 from celery_jobs.runtime import runtime_of
 
 _SECRET_FIELDS = ("result", "traceback", "args", "kwargs")

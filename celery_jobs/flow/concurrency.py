@@ -3,8 +3,8 @@
 from typing import Any
 
 from celery_jobs import parsing
-from celery_jobs.flow.ledger import Ledger
 from celery_jobs.flow.rule import Entrant, KeyFunction, Refusal, Rule
+from celery_jobs.flow.transaction import Ledger
 from celery_jobs.storage import Claim, Record, Wake
 
 MAX_WOKEN = 8

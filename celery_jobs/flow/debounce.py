@@ -5,8 +5,8 @@ from datetime import timedelta
 from typing import Any
 
 from celery_jobs import parsing
-from celery_jobs.flow.ledger import Ledger
 from celery_jobs.flow.rule import Entrant, KeyFunction, Rule
+from celery_jobs.flow.transaction import Ledger
 from celery_jobs.storage import Listable, NewJob, Record
 
 

@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from celery_jobs.flow import membership  # noqa: F401  (any job may be a batch's member)
-from celery_jobs.flow.ledger import Ledger, transact
 from celery_jobs.flow.rule import KINDS, Entrant, Refusal, Rule, Ties
 from celery_jobs.flow.rules import Rules
+from celery_jobs.flow.transaction import Ledger, transact
 from celery_jobs.storage import Claim, Coordinator, NewJob, Outcome, Record
 
 #: PostgreSQL takes a lock for each cell, from a table that all its connections share.

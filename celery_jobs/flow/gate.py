@@ -4,8 +4,8 @@ from typing import Any
 
 from celery_jobs import parsing
 from celery_jobs.errors import ConfigurationError
-from celery_jobs.flow.ledger import Ledger
 from celery_jobs.flow.rule import Entrant, Refusal, Rule
+from celery_jobs.flow.transaction import Ledger
 
 MAX_MINIMUM_COUNT = 10_000
 #: How far down the line to look for a job of the open run.

@@ -5,8 +5,8 @@ import json
 from functools import lru_cache
 from typing import Any
 
-from celery_jobs.flow.ledger import Ledger
 from celery_jobs.flow.rule import Rule
+from celery_jobs.flow.transaction import Ledger
 from celery_jobs.storage import NewJob, Record
 
 #: How long a finished batch can be looked up, and its failed members can still complete it.

@@ -8,11 +8,11 @@ from typing import Any
 
 import msgspec
 
-from celery_jobs.arguments.conversion import encode_other
+from celery_jobs.definition.arguments.conversion import encode_other
 from celery_jobs.encryption import envelope
 from celery_jobs.encryption.keys import Keyring
 from celery_jobs.errors import ConfigurationError
-from celery_jobs.flow.ledger import Ledger, transact
+from celery_jobs.flow.transaction import Ledger, transact
 from celery_jobs.storage import Coordinator
 
 #: Whose job it is, such as which tenant's: its `jobs_scope_headers`, with their values.

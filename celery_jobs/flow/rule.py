@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
 
 from celery_jobs.errors import ConfigurationError
-from celery_jobs.flow.ledger import Ledger
+from celery_jobs.flow.transaction import Ledger
 from celery_jobs.storage import NewJob, Record
 
 KeyFunction = Callable[..., Any]

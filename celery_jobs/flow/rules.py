@@ -8,8 +8,8 @@ from functools import cached_property
 from typing import Any
 
 from celery_jobs import parsing
-from celery_jobs.arguments.annotations import signature_of
-from celery_jobs.arguments.parameters import Call
+from celery_jobs.definition.arguments.annotations import signature_of
+from celery_jobs.definition.arguments.parameters import Call
 from celery_jobs.errors import ConfigurationError
 from celery_jobs.flow.concurrency import Concurrency
 from celery_jobs.flow.debounce import Debounce

@@ -4,8 +4,8 @@ import math
 from datetime import timedelta
 
 from celery_jobs import parsing
-from celery_jobs.flow.ledger import Ledger
 from celery_jobs.flow.rule import Entrant, KeyFunction, Refusal, Rule
+from celery_jobs.flow.transaction import Ledger
 
 #: Starts are counted in this many slices of the window, which keeps the cell small.
 SLICES = 100

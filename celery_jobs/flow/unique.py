@@ -7,10 +7,10 @@ from typing import Any, Literal
 from celery_jobs import parsing, timing
 from celery_jobs.errors import ConfigurationError
 from celery_jobs.flow import membership
-from celery_jobs.flow.ledger import Ledger
 from celery_jobs.flow.rule import Entrant, KeyFunction, Rule
+from celery_jobs.flow.transaction import Ledger
+from celery_jobs.message import Wire
 from celery_jobs.storage import Listable, NewJob, Record
-from celery_jobs.transport.wire import Wire
 
 #: Stands among the batches that have joined a job, for a duplicate that was in no batch.
 _SENDER = "sender"

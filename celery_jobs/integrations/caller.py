@@ -16,7 +16,7 @@ from weakref import WeakKeyDictionary, ref
 
 from celery._state import get_current_worker_task
 
-from celery_jobs.lifecycle.attempt import current_attempt
+from celery_jobs.execution.attempt import current_attempt
 from celery_jobs.publish.transactions import awaiting_task
 
 

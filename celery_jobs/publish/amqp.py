@@ -11,22 +11,21 @@ from uuid import UUID
 
 from celery.app.amqp import AMQP
 
-from celery_jobs import backend
-from celery_jobs.arguments import steps
-from celery_jobs.arguments.annotations import SCALARS
-from celery_jobs.arguments.conversion import to_plain
-from celery_jobs.arguments.parameters import PACKING, Call, can_write
+from celery_jobs import attempt_errors, backend
+from celery_jobs.broker.runtime_option import connection_factory
+from celery_jobs.definition.arguments import steps
+from celery_jobs.definition.arguments.annotations import SCALARS
+from celery_jobs.definition.arguments.conversion import to_plain
+from celery_jobs.definition.arguments.parameters import PACKING, Call, can_write
+from celery_jobs.definition.retries import is_job
 from celery_jobs.encryption.redaction import HIDDEN
-from celery_jobs.lifecycle import history
-from celery_jobs.lifecycle.attempt import current_attempt
-from celery_jobs.lifecycle.retries import is_job
-from celery_jobs.publish import outbox
-from celery_jobs.publish.message import check_chain, encrypts, send_job, send_plain, serialize
-from celery_jobs.runtime import Broker, Runtime, runtime_of
-from celery_jobs.transport.connection import connection_factory
-from celery_jobs.transport.wire import (
+from celery_jobs.execution.attempt import current_attempt
+from celery_jobs.message import (
     HISTORY_HEADER,
 )
+from celery_jobs.publish import buffer
+from celery_jobs.publish.builder import check_chain, encrypts, send_job, send_plain, serialize
+from celery_jobs.runtime import Broker, Runtime, runtime_of
 
 #: RabbitMQ fits all of a message's headers into one frame of 128 KiB.
 MAX_HISTORY_HEADER_BYTES = 64 * 1024
@@ -54,7 +53,7 @@ class Publishing(AMQP):  # type: ignore[misc]
 
     def _is_ours(self, task: Any) -> bool:
         """Whether the message goes through the outbox, not straight to the broker."""
-        pile = outbox.current_pile()
+        pile = buffer.current_pile()
         held_back = bool(pile and (pile.on_commit or pile.storage))
         return self.runtime.broker is Broker.STORAGE or held_back or is_job(task)
 
@@ -130,8 +129,8 @@ class Publishing(AMQP):  # type: ignore[misc]
         if not self.runtime.has_storage or is_job(self.app._tasks.get(name)):
             return ""
         keyring = self.runtime.settings.keyring if attempt.secret else None
-        line = history.entry(exc, attempt.id, keyring) if exc else ""
-        return history.extend(attempt.history, line, MAX_HISTORY_HEADER_BYTES)
+        line = attempt_errors.entry(exc, attempt.id, keyring) if exc else ""
+        return attempt_errors.extend(attempt.history, line, MAX_HISTORY_HEADER_BYTES)
 
 
 class _Publisher:

@@ -11,14 +11,14 @@ from celery.utils.functional import maybe_list
 from kombu import Connection, Queue, compression
 
 from celery_jobs import parsing, timing
+from celery_jobs.definition.retries import is_job
 from celery_jobs.errors import ConfigurationError
-from celery_jobs.lifecycle.retries import is_job
-from celery_jobs.publish import outbox, transactions
+from celery_jobs.message import PRIORITY_PROPERTY
+from celery_jobs.publish import buffer, transactions
 from celery_jobs.publish.held import HeldJobs
 from celery_jobs.publish.job_sender import made_up_id, new_id
 from celery_jobs.runtime import Broker, Runtime
 from celery_jobs.storage import Storage, Transactional
-from celery_jobs.transport.wire import PRIORITY_PROPERTY
 
 #: Celery would store any other option as a message property, and a typo would go unnoticed.
 APPLY_ASYNC_OPTIONS = frozenset(
@@ -78,8 +78,8 @@ class Dispatcher:
         """If one of them is bad, none is stored."""
         if runtime.is_eager:
             return [self._run_eagerly(signature, runtime) for signature in signatures]
-        outermost, later = not outbox.current_pile(), defaultdict[int, outbox.Pile](outbox.Pile)
-        with outbox.gathered() as pile:
+        outermost, later = not buffer.current_pile(), defaultdict[int, buffer.Pile](buffer.Pile)
+        with buffer.gathered() as pile:
             pile.decided |= self._after_commit is not None or self._connection is not None
             if self._connection is not None:
                 pile.storage = _within(runtime, self._connection)
@@ -95,7 +95,7 @@ class Dispatcher:
                 )
         for waiting in later.values():
             waiting.close()
-        return [outbox.marked(result, pile.duplicates, runtime.app) for result in results]
+        return [buffer.marked(result, pile.duplicates, runtime.app) for result in results]
 
     def _transaction(self) -> transactions.OnCommit | None:
         return transactions.transaction(self._after_commit) if self._after_commit else None
@@ -104,11 +104,11 @@ class Dispatcher:
         self,
         signature: Signature,
         runtime: Runtime,
-        now: outbox.Pile,
-        later: dict[int, outbox.Pile],
+        now: buffer.Pile,
+        later: dict[int, buffer.Pile],
     ) -> Any:
         """One signature's wait for a commit must not hold back, or drop, the others."""
-        with outbox.onto(own := outbox.Pile()):
+        with buffer.onto(own := buffer.Pile()):
             result = self._send(signature, runtime)
         pile = later[id(signature.options.get("after_commit"))] if own.on_commit else now
         pile.on_commit = own.on_commit
@@ -117,16 +117,16 @@ class Dispatcher:
 
     def send(self, signature: Signature, runtime: Runtime) -> Any:
         if type(signature) is Signature and self._after_commit is None and self._connection is None:
-            return outbox.marked(self._send(signature, runtime), {}, runtime.app)
+            return buffer.marked(self._send(signature, runtime), {}, runtime.app)
         return self.send_all([signature], runtime)[0]
 
     def _run_eagerly(self, signature: Signature, runtime: Runtime) -> Any:
         if not (on_commit := self._transaction()):
-            return outbox.marked(self._send(signature, runtime), {}, runtime.app)
+            return buffer.marked(self._send(signature, runtime), {}, runtime.app)
         copy = signature.clone()
         result = copy.freeze(self._options.get("task_id"))
         on_commit(HeldJobs(lambda: self._send(copy, runtime), [(copy.task, result.id)]))
-        return outbox.marked(result, {}, runtime.app)
+        return buffer.marked(result, {}, runtime.app)
 
     def _send(self, signature: Signature, runtime: Runtime) -> Any:
         if type(signature) is not Signature:

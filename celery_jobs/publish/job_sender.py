@@ -10,10 +10,10 @@ from typing import Any
 from celery.exceptions import AlwaysEagerIgnored
 
 from celery_jobs import parsing
-from celery_jobs.arguments import steps
-from celery_jobs.arguments.parameters import PACKING, Call
+from celery_jobs.definition.arguments import steps
+from celery_jobs.definition.arguments.parameters import PACKING, Call
 from celery_jobs.errors import ConfigurationError, WrongArguments
-from celery_jobs.publish import outbox, transactions
+from celery_jobs.publish import buffer, transactions
 from celery_jobs.publish.held import HeldJobs
 from celery_jobs.publish.short_way import SIMPLE, ShortWay
 from celery_jobs.runtime import Runtime, find_runtime, runtime_of
@@ -58,7 +58,7 @@ class JobSender:
             if options.get("countdown") is not None or options.get("eta"):
                 raise ConfigurationError("delay, countdown and eta all say when to run; give one")
             options["countdown"] = parsing.seconds("delay", delay)
-        pile = outbox.current_pile()
+        pile = buffer.current_pile()
         after_commit = options.pop("after_commit", None)
         if after_commit is None and task.after_commit and not (pile and pile.decided):
             after_commit = True
@@ -81,12 +81,12 @@ class JobSender:
             held = HeldJobs(call, [(task.name, task_id)])
             result = on_commit(held) or task.AsyncResult(task_id) if on_commit else call()
         elif on_commit or task.flow_rules:
-            with outbox.gathered() as pile:
+            with buffer.gathered() as pile:
                 pile.on_commit = pile.on_commit or on_commit
                 if task_id and task_id is not made_up_id.get():
                     pile.chosen_ids.add(str(task_id))
                 result = self._publish(args, kwargs, task_id, rest, options)
-            return result and outbox.marked(result, pile.duplicates, app)
+            return result and buffer.marked(result, pile.duplicates, app)
         else:
             result = self._publish(args, kwargs, task_id, rest, options)
         if result is not None:

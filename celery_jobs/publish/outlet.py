@@ -10,11 +10,11 @@ from typing import Any
 
 from kombu.exceptions import EncodeError, OperationalError
 
+from celery_jobs import routing
 from celery_jobs.errors import ConfigurationError, PayloadTooLarge, QueueUnavailable
+from celery_jobs.message import HISTORY_HEADER, Wire
 from celery_jobs.runtime import Runtime
 from celery_jobs.storage import NewJob
-from celery_jobs.transport import routing
-from celery_jobs.transport.wire import HISTORY_HEADER, Wire
 
 MAX_IDLE_CONNECTIONS = 10
 PERSISTENT = 2

@@ -17,12 +17,12 @@ from celery.utils.saferepr import saferepr
 from vine import promise
 
 from celery_jobs import parsing, timing
-from celery_jobs.arguments.parameters import Call
+from celery_jobs.definition.arguments.parameters import Call
 from celery_jobs.encryption.redaction import HIDDEN
-from celery_jobs.publish import message
+from celery_jobs.message import Wire, usual_headers
+from celery_jobs.publish import builder
 from celery_jobs.runtime import Runtime
 from celery_jobs.storage import NewJob
-from celery_jobs.transport.wire import Wire, usual_headers
 
 #: The options that it knows.
 SIMPLE = frozenset({"priority", "queue", "countdown", "eta"})
@@ -96,7 +96,7 @@ class ShortWay:
 
     @cached_property
     def _sealed(self) -> str | None:
-        return message.seal_headers("", self._headers, {})
+        return builder.seal_headers("", self._headers, {})
 
     def is_open(self, inherited: Any) -> bool:
         return (
@@ -116,7 +116,7 @@ class ShortWay:
             return None
         priority = route.get("priority") if priority is None else priority
         priority = timing.job_priority("priority", priority or 0)
-        properties = message.job_properties(self._task)
+        properties = builder.job_properties(self._task)
         blank = Wire(None, None, {}, {}, b"").routed("", found.name, properties, priority)
         return Route(found.name, priority, blank.properties)
 
@@ -144,7 +144,7 @@ class ShortWay:
         headers = dict(self._headers)
         if delay:
             headers["eta"] = (datetime.now(timezone.utc) + timedelta(seconds=delay)).isoformat()
-        if not (secret := message.encrypts(runtime, task.name)):
+        if not (secret := builder.encrypts(runtime, task.name)):
             headers["argsrepr"] = saferepr(args, self._amqp.argsrepr_maxsize)
             headers["kwargsrepr"] = saferepr(kwargs, self._amqp.kwargsrepr_maxsize)
         # Lists are quicker to write as JSON. Other formats can tell them from tuples.
@@ -152,7 +152,7 @@ class ShortWay:
         if task.serializer == "json":
             body = [list(flat.args), flat.kwargs, body[2]]
         how = task.serializer, self._compression, secret
-        wire = message.serialize(
+        wire = builder.serialize(
             runtime, id, body, headers, *how, sealed=None if delay else self._sealed
         )
         wire.properties.update(route.properties, reply_to=app.thread_oid)
@@ -162,7 +162,7 @@ class ShortWay:
             return None
         state: Any = "scheduled" if delay else "ready"
         job = NewJob(id, task.name, route.queue, route.priority, packed, state, float(delay))
-        message.place(runtime, task, job, call, {}, headers)
+        builder.place(runtime, task, job, call, {}, headers)
         result = object.__new__(self._result)
         result.id, result.backend, result._ignored = id, task.backend, task.ignore_result
         return result

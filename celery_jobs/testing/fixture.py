@@ -13,11 +13,11 @@ from celery import Celery
 from celery.canvas import Signature
 
 from celery_jobs import backend, parsing
-from celery_jobs.arguments.annotations import signature_of
-from celery_jobs.arguments.parameters import Call
+from celery_jobs.backend.store import StorageBackend
+from celery_jobs.definition.arguments.annotations import signature_of
+from celery_jobs.definition.arguments.parameters import Call
 from celery_jobs.queue import JobQueue
 from celery_jobs.queued_job import QueuedJob
-from celery_jobs.result_store import StorageBackend
 from celery_jobs.runtime import Runtime, current_app, runtime_of
 from celery_jobs.storage import Change, Demand, NewJob, Outcome, Record
 from celery_jobs.storage.sqlite import SQLiteStorage

@@ -17,14 +17,13 @@ from kombu.transport.base import StdChannel
 from kombu.utils.encoding import ensure_bytes
 from kombu.utils.uuid import uuid
 
-from celery_jobs import parsing
+from celery_jobs import parsing, routing
 from celery_jobs.errors import NotListable, QueueUnavailable, UnreadableMessage
+from celery_jobs.execution.stored_message import StoredMessage
+from celery_jobs.message import Wire
 from celery_jobs.storage import Listable, Noticeboard, Record, Storage
 from celery_jobs.storage.records import MAX_PRIORITY
-from celery_jobs.transport import routing
-from celery_jobs.transport.feed import Feed
-from celery_jobs.transport.message import StoredMessage
-from celery_jobs.transport.wire import Wire
+from celery_jobs.worker.fetcher import Feed
 
 TRANSIENT = 1
 

@@ -9,15 +9,15 @@ from typing import Any
 from kombu.exceptions import ChannelError
 from kombu.transport import base
 
+from celery_jobs.broker.runtime_option import runtime_for
 from celery_jobs.errors import ConfigurationError, QueueUnavailable
 from celery_jobs.settings import DEFAULTS
 from celery_jobs.storage import Noticeboard, Storage, open_storage
 from celery_jobs.storage.sqlite import from_url as open_sqlite
 from celery_jobs.storage.url import mask_url
 from celery_jobs.transport.channel import Channel
-from celery_jobs.transport.claims import Claims
-from celery_jobs.transport.connection import runtime_for
-from celery_jobs.transport.pump import Pump
+from celery_jobs.worker.claims import Claims
+from celery_jobs.worker.poller import Pump
 
 
 class Transport(base.Transport):  # type: ignore[misc]

@@ -1,1 +1,1 @@
-"""Celery's worker side: from a delivered message, through a pool, to the finishing step."""
+"""Claims jobs, keeps their leases and stores their outcomes, for every way of running them."""

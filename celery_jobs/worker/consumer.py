@@ -12,17 +12,19 @@ from celery.concurrency import solo
 from celery.worker import state
 from celery.worker.consumer import Consumer as CeleryConsumer
 
+from celery_jobs.broker import outages
+from celery_jobs.broker.budget import BesideFeed
 from celery_jobs.errors import ConfigurationError, DecryptionError, QueueUnavailable
+from celery_jobs.execution import authentication, decode
+from celery_jobs.execution.outcome import SKIPPED
+from celery_jobs.execution.stored_message import StoredMessage
 from celery_jobs.job import Job
-from celery_jobs.lifecycle.finish import SKIPPED
 from celery_jobs.runtime import Broker, runtime_of
-from celery_jobs.transport.claims import Claims
-from celery_jobs.transport.feed import Feed
-from celery_jobs.transport.message import StoredMessage
-from celery_jobs.worker import announce, authentication, intake, outages, request, startup
-from celery_jobs.worker.beside import BesideFeed
+from celery_jobs.worker import announce, request, startup
+from celery_jobs.worker.claims import Claims
 from celery_jobs.worker.delivery import BrokerDelivery, Delivery, StoredDelivery
-from celery_jobs.worker.presence import Presence
+from celery_jobs.worker.fetcher import Feed
+from celery_jobs.worker.heartbeat import Presence
 from celery_jobs.worker.reception import Reception
 
 logger = logging.getLogger(__name__)
@@ -140,7 +142,7 @@ class Consumer(CeleryConsumer):  # type: ignore[misc]
                 )
                 return
             message.reject_log_error(logger, self.connection_errors)
-        intake.refuse(message, delivery, error)
+        decode.refuse(message, delivery, error)
         announce.refusal(self, self.event_dispatcher, message, delivery, error)
 
     # Celery would log the body and delete the message.

@@ -4,17 +4,16 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from celery_jobs import events
+from celery_jobs import attempt_errors, events
+from celery_jobs.execution.outcome import DEFERRED, SKIPPED, Ending, as_failed, outcome_of
 from celery_jobs.flow.engine import Finished
 from celery_jobs.flow.names import Scope
 from celery_jobs.flow.rules import Rules
 from celery_jobs.job import Job
-from celery_jobs.lifecycle import history
-from celery_jobs.lifecycle.finish import DEFERRED, SKIPPED, Ending, as_failed, outcome_of
+from celery_jobs.message import Wire
 from celery_jobs.runtime import Runtime
 from celery_jobs.storage import NewJob, Record
-from celery_jobs.transport.claims import Claims
-from celery_jobs.transport.wire import Wire
+from celery_jobs.worker.claims import Claims
 
 
 class Delivery:
@@ -59,7 +58,7 @@ class Delivery:
 
     def error(self, exc: BaseException, trace: str | None = None, unhandled: bool = False) -> str:
         keyring = self.runtime.settings.keyring if self.secret else None
-        return history.entry(exc, str(self.id), keyring, trace, unhandled=unhandled)
+        return attempt_errors.entry(exc, str(self.id), keyring, trace, unhandled=unhandled)
 
     def hand_over(self) -> None:
         """It is going to the pool."""
@@ -112,7 +111,7 @@ class BrokerDelivery(Delivery):
         try:
             if self.keeper and ending.kind in ("failed", "refused"):
                 job, ran = self.new_job(), ending.kind == "failed"
-                errors = history.extend(job.errors, ending.error)
+                errors = attempt_errors.extend(job.errors, ending.error)
                 failed = as_failed(job, job.attempts + ran, errors, prunable=ran)
                 if ran:
                     self.keeper.keep_failure(failed)

@@ -9,16 +9,16 @@ from celery.worker import state
 
 from celery_jobs import timing
 from celery_jobs.errors import QueueUnavailable
+from celery_jobs.execution.outcome import SKIPPED
+from celery_jobs.execution.stored_message import StoredMessage
 from celery_jobs.flow import engine
 from celery_jobs.flow.gate import Gate
-from celery_jobs.flow.ledger import Ledger, coordinator, transact
 from celery_jobs.flow.names import cell_name, scope_of
 from celery_jobs.flow.rule import Entrant, Refusal
-from celery_jobs.lifecycle.finish import SKIPPED
+from celery_jobs.flow.transaction import Ledger, coordinator, transact
 from celery_jobs.runtime import Runtime
 from celery_jobs.storage import Change, Listable, Outcome, Record, Wake
 from celery_jobs.storage.records import MAX_PRIORITY
-from celery_jobs.transport.message import StoredMessage
 from celery_jobs.worker.delivery import StoredDelivery
 
 

@@ -14,17 +14,18 @@ from celery.utils.nodenames import anon_nodename
 from celery.worker.strategy import hybrid_to_proto2
 
 from celery_jobs import events
-from celery_jobs.flow.ledger import coordinator
-from celery_jobs.lifecycle.finish import COMPLETED
+from celery_jobs.broker.poller import Pull
+from celery_jobs.execution import decode
+from celery_jobs.execution.outcome import COMPLETED
+from celery_jobs.execution.stored_message import StoredMessage
+from celery_jobs.flow.transaction import coordinator
 from celery_jobs.runtime import Broker, Runtime
 from celery_jobs.storage import Record
 from celery_jobs.storage.records import MAX_PRIORITY
-from celery_jobs.transport.claims import Claims
-from celery_jobs.transport.message import StoredMessage
-from celery_jobs.worker import intake, request, startup
+from celery_jobs.worker import request, startup
+from celery_jobs.worker.claims import Claims
 from celery_jobs.worker.delivery import Delivery, StoredDelivery
 from celery_jobs.worker.gather import gate_lines
-from celery_jobs.worker.pull import Pull
 from celery_jobs.worker.reception import Reception
 from celery_jobs.worker.strays import Strays
 
@@ -164,7 +165,7 @@ def run_inline(
             return 0
         job = make_request(message, delivery, anon_nodename())
     except Exception as error:
-        intake.refuse(message, delivery, error)
+        decode.refuse(message, delivery, error)
         return 0
     pool = ThisThread()
     try:

@@ -5,9 +5,9 @@ from typing import Any
 from celery.worker import state
 from msgspec import Struct, structs
 
-from celery_jobs.arguments.parameters import PACKING, Call
+from celery_jobs.definition.arguments.parameters import PACKING, Call
+from celery_jobs.execution.outcome import DROPPED, SKIPPED, Ending
 from celery_jobs.flow.names import Scope
-from celery_jobs.lifecycle.finish import DROPPED, SKIPPED, Ending
 from celery_jobs.storage import Record
 from celery_jobs.worker.delivery import Delivery, StoredDelivery
 

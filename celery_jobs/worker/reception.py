@@ -4,11 +4,11 @@ from collections import deque
 from collections.abc import Container
 from typing import Any
 
+from celery_jobs.execution import decode
 from celery_jobs.storage import Record
-from celery_jobs.worker import intake
 from celery_jobs.worker.delivery import Delivery, StoredDelivery
 from celery_jobs.worker.gather import gather
-from celery_jobs.worker.suspects import Suspects
+from celery_jobs.worker.quarantine import Suspects
 
 
 class Reception:
@@ -19,7 +19,7 @@ class Reception:
         self, message: Any, delivery: Delivery, nearby: deque[Record], limit: int | None = None
     ) -> bool:
         """Whether it is to run now. Raises the reason if it can never run as it is."""
-        intake.admit(message, delivery, self._known)
+        decode.admit(message, delivery, self._known)
         if not isinstance(delivery, StoredDelivery):
             return True
         if delivery.job.lost > 1 and not self._suspects.admit(delivery):

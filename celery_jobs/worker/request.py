@@ -15,9 +15,10 @@ from kombu.utils.imports import symbol_by_name
 
 from celery_jobs import backend
 from celery_jobs.encryption import redaction
-from celery_jobs.job import Job
-from celery_jobs.lifecycle.context import call_failed_hook
-from celery_jobs.lifecycle.finish import (
+from celery_jobs.execution import bulk
+from celery_jobs.execution.context import call_failed_hook
+from celery_jobs.execution.executor import exception_of, execute
+from celery_jobs.execution.outcome import (
     COMPLETED,
     DEFERRED,
     DROPPED,
@@ -25,10 +26,9 @@ from celery_jobs.lifecycle.finish import (
     Ending,
     after_failure,
 )
+from celery_jobs.job import Job
 from celery_jobs.runtime import Runtime
-from celery_jobs.worker import bulk
 from celery_jobs.worker.delivery import Delivery, StoredDelivery
-from celery_jobs.worker.execute import exception_of, execute
 from celery_jobs.worker.order import Order, member_of
 
 logger = logging.getLogger(__name__)

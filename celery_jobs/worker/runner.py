@@ -10,8 +10,8 @@ from celery_jobs import parsing
 from celery_jobs.errors import QueueUnavailable
 from celery_jobs.runtime import Runtime
 from celery_jobs.storage import Watchable
-from celery_jobs.transport.pump import Pump
 from celery_jobs.worker.inline import Inline
+from celery_jobs.worker.poller import Pump
 
 logger = logging.getLogger(__name__)
 

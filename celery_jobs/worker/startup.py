@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import Any
 
 from celery_jobs.errors import ConfigurationError, QueueUnavailable
-from celery_jobs.flow.ledger import coordinator
+from celery_jobs.flow.transaction import coordinator
 from celery_jobs.job import Job
 from celery_jobs.runtime import Broker, Runtime
 from celery_jobs.storage import Inspectable

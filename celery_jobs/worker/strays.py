@@ -4,11 +4,11 @@ import time
 from collections import defaultdict
 from itertools import islice
 
-from celery_jobs.arguments import steps
+from celery_jobs.definition.arguments import steps
 from celery_jobs.queued_job import QueuedJob
 from celery_jobs.runtime import Runtime
 from celery_jobs.storage import Listable, Outcome, Record
-from celery_jobs.transport.claims import Claims
+from celery_jobs.worker.claims import Claims
 
 #: How far down such a queue to look for a job of this app.
 LOOK_AHEAD = 100

@@ -14,8 +14,8 @@ from celery.result import GroupResult
 
 from celery_jobs import DecryptionError, dispatch
 from celery_jobs.encryption.formats import PICKLE
+from celery_jobs.message import Wire
 from celery_jobs.storage import NewJob
-from celery_jobs.transport.wire import Wire
 from tests.support import shop
 from tests.support.flows import Bulk
 from tests.support.shop import Act, add, echo, note, plain_retrying
@@ -107,7 +107,7 @@ def test_nor_on_a_stock_broker(beside):
 
 
 def test_a_message_that_was_stored_without_sealed_headers_is_disarmed(site, monkeypatch):
-    monkeypatch.setattr("celery_jobs.publish.message.seal_headers", lambda *_: None)
+    monkeypatch.setattr("celery_jobs.publish.builder.seal_headers", lambda *_: None)
     wire, put = stored(site, dispatch(Act.s("sent")))
     for name in ("callbacks", "chain", "errbacks"):
         put(wire._replace(headers={**wire.headers, name: [FORGED]}))
@@ -325,7 +325,7 @@ def test_so_it_does_on_redis(site, redis_server_url, change):
 
 def test_a_chord_that_was_stored_without_seals_still_ends(results, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr("celery_jobs.publish.message.seal_headers", lambda *_: None)
+        patch.setattr("celery_jobs.publish.builder.seal_headers", lambda *_: None)
         patch.setattr("celery_jobs.backend.results.SealedResults._encrypts", lambda *_: False)
         body = dispatch(chord(group(add.s(1, 1) | add.s(2), echo.s(3)), note.s()))
         replaced = dispatch(chord([echo.s(1), hand_over.s()], note.s()))

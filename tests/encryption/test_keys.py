@@ -13,7 +13,7 @@ import celery_jobs
 from celery_jobs import ConfigurationError, DecryptionError, dispatch
 from celery_jobs.encryption import envelope
 from celery_jobs.encryption.keys import Keyring
-from celery_jobs.transport.wire import Wire
+from celery_jobs.message import Wire
 from tests.support.shop import Act, Once, add, echo, note
 from tests.support.site import KEY_A, KEY_B
 

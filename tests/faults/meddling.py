@@ -12,8 +12,8 @@ from pathlib import Path
 import time_machine
 
 from celery_jobs.flow.unique import Unique
-from celery_jobs.publish import outbox
-from celery_jobs.transport.claims import Claims
+from celery_jobs.publish import buffer
+from celery_jobs.worker.claims import Claims
 
 SABOTAGES = ("lose", "repeat", "leak")
 
@@ -45,9 +45,9 @@ if "SHOP_SETTINGS" in os.environ:
     begin()
     os.register_at_fork(after_in_child=begin)
 
-sabotage, push, settle = os.environ.get("SABOTAGE"), outbox.push, Claims.settle
+sabotage, push, settle = os.environ.get("SABOTAGE"), buffer.push, Claims.settle
 if sabotage == "lose":
-    outbox.push = lambda runtime, target, jobs: push(runtime, target, jobs[:19])
+    buffer.push = lambda runtime, target, jobs: push(runtime, target, jobs[:19])
 elif sabotage == "repeat":
 
     def sometimes_release(self, outcome, tied=None):

@@ -3,8 +3,8 @@
 import pytest
 
 import celery_jobs
-from celery_jobs import ConfigurationError, batches, dispatch, get_batch
-from celery_jobs.flow import engine
+from celery_jobs import ConfigurationError, dispatch, get_batch
+from celery_jobs.flow import batches, engine
 from tests.support.flows import APP, Alone, Bulk, Distinct, Report
 from tests.support.shop import Act, Once, plain
 
@@ -83,7 +83,7 @@ def test_a_batch_that_is_stored_in_parts_finishes_only_once_sealed(site, monkeyp
 
     progress = []
     monkeypatch.setattr(engine, "store", store_and_run)
-    monkeypatch.setattr("celery_jobs.publish.outbox.CHUNK_JOBS", 2)
+    monkeypatch.setattr("celery_jobs.publish.buffer.CHUNK_JOBS", 2)
     with reported() as batch:
         for n in range(5):
             batch.add(Act.s(str(n)))
@@ -98,7 +98,7 @@ def test_a_batch_whose_sender_dies_halfway_is_cancelled(site, monkeypatch):
         raise KeyboardInterrupt
 
     monkeypatch.setattr(engine, "store", store_and_die)
-    monkeypatch.setattr("celery_jobs.publish.outbox.CHUNK_JOBS", 2)
+    monkeypatch.setattr("celery_jobs.publish.buffer.CHUNK_JOBS", 2)
     monkeypatch.setattr(batches, "ABANDONED_SECONDS", 0.2)
     with pytest.raises(KeyboardInterrupt), reported() as batch:  # noqa: PT012
         for n in range(5):

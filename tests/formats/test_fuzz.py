@@ -15,15 +15,21 @@ from hypothesis import strategies as st
 from kombu.exceptions import EncodeError
 from kombu.utils import json as kombu_json
 
-from celery_jobs import DecryptionError, PayloadTooLarge, UnreadableMessage, compression, dispatch
+from celery_jobs import (
+    DecryptionError,
+    PayloadTooLarge,
+    UnreadableMessage,
+    attempt_errors,
+    codec,
+    compression,
+    dispatch,
+)
+from celery_jobs.admin import display
 from celery_jobs.encryption import envelope
 from celery_jobs.encryption.keys import Keyring
-from celery_jobs.lifecycle import history
-from celery_jobs.operations import display
+from celery_jobs.message import Wire
 from celery_jobs.runtime import runtime_of
 from celery_jobs.storage import NewJob
-from celery_jobs.transport import codec
-from celery_jobs.transport.wire import Wire
 from tests.support.shop import Once, add
 
 RING = Keyring(["k" * 32])
@@ -100,7 +106,7 @@ def test_parsers_raise_only_their_own_error(noise):
     with suppress(UnreadableMessage):
         assert isinstance(Wire.unpack(noise).headers, dict)
     text = noise.decode("latin-1")
-    assert len(list(history.read(text, "id", RING))) == len(text.splitlines())
+    assert len(list(attempt_errors.read(text, "id", RING))) == len(text.splitlines())
 
 
 @settings(max_examples=150, suppress_health_check=[HealthCheck.function_scoped_fixture])

@@ -14,8 +14,8 @@ from kombu.exceptions import EncodeError, SerializerNotInstalled
 
 import celery_jobs
 from celery_jobs import ConfigurationError, Job, PayloadTooLarge, dispatch, dispatch_many
+from celery_jobs.message import Wire
 from celery_jobs.runtime import runtime_of
-from celery_jobs.transport.wire import Wire
 from tests.support.shop import Act, add, echo, note
 from tests.support.site import KEY_A
 

@@ -6,8 +6,7 @@ import pytest
 from kombu import Connection, Exchange, Queue
 from kombu.exceptions import EncodeError
 
-from celery_jobs import ConfigurationError, dispatch
-from celery_jobs.transport import routing
+from celery_jobs import ConfigurationError, dispatch, routing
 from tests.support.servers import free_port
 from tests.support.shop import Act
 

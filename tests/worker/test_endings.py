@@ -8,7 +8,7 @@ import pytest
 from celery.exceptions import TaskRevokedError
 
 from celery_jobs import dispatch
-from celery_jobs.lifecycle.attempt import Attempt
+from celery_jobs.execution.attempt import Attempt
 from tests.support.shop import (
     Act,
     Once,

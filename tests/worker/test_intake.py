@@ -6,8 +6,8 @@ import pytest
 from celery import signature
 
 from celery_jobs import dispatch
+from celery_jobs.message import Wire
 from celery_jobs.storage import NewJob
-from celery_jobs.transport.wire import Wire
 from tests.support.shop import Act, echo
 
 

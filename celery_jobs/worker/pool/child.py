@@ -20,28 +20,29 @@ from celery.concurrency.prefork import process_destructor, process_initializer
 from celery.exceptions import SoftTimeLimitExceeded, TaskRevokedError, WorkerLostError
 from celery.worker import state
 
+from celery_jobs import attempt_errors
 from celery_jobs.errors import QueueUnavailable
+from celery_jobs.execution import decode, executor
+from celery_jobs.execution.outcome import COMPLETED
+from celery_jobs.execution.request_stack import NO_HEADERS
+from celery_jobs.execution.stored_message import StoredMessage
 from celery_jobs.job import Job
-from celery_jobs.lifecycle import history
-from celery_jobs.lifecycle.finish import COMPLETED
-from celery_jobs.lifecycle.requests import NO_HEADERS
+from celery_jobs.message import usual_headers
 from celery_jobs.runtime import Runtime
 from celery_jobs.storage import Claim, Outcome, Record
 from celery_jobs.storage.records import MAX_PRIORITY
-from celery_jobs.transport.claims import Claims
-from celery_jobs.transport.feed import Feed
-from celery_jobs.transport.message import StoredMessage
-from celery_jobs.transport.pump import Pump
-from celery_jobs.transport.wire import usual_headers
-from celery_jobs.worker import announce, execute, intake
+from celery_jobs.worker import announce
+from celery_jobs.worker.claims import Claims
 from celery_jobs.worker.delivery import StoredDelivery
+from celery_jobs.worker.fetcher import Feed
 from celery_jobs.worker.inline import ThisThread, make_request
 from celery_jobs.worker.order import plan_for
-from celery_jobs.worker.pool import board as status
-from celery_jobs.worker.pool.board import Board
+from celery_jobs.worker.poller import Pump
+from celery_jobs.worker.pool import slots as status
+from celery_jobs.worker.pool.slots import Board
+from celery_jobs.worker.quarantine import Suspects
 from celery_jobs.worker.reception import Reception
 from celery_jobs.worker.request import Request
-from celery_jobs.worker.suspects import Suspects
 
 REPORT_SECONDS = 0.2
 RECYCLE = 155
@@ -184,7 +185,7 @@ class Child(Feed):
             runs = self._reception.clears(message, delivery, self.claimed)
         except Exception as error:
             board.stop(slot, status.ENDED)
-            intake.refuse(message, delivery, error)
+            decode.refuse(message, delivery, error)
             announce.refusal(self._consumer, self._eventer, message, delivery, error)
             return
         finally:
@@ -257,7 +258,7 @@ class Child(Feed):
             request["headers"] = NO_HEADERS
         delivery.note_start()
         try:
-            report = execute.run(self._runtime, plan_for(delivery, self._trace, request))
+            report = executor.run(self._runtime, plan_for(delivery, self._trace, request))
         except BaseException as error:
             self._leave(slot, status.ENDED)
             self._request(message, delivery)._errored(ExceptionInfo())
@@ -286,7 +287,7 @@ class Child(Feed):
             request = self._request(message, delivery)
         except Exception as error:
             self._leave(slot, status.ENDED)
-            intake.refuse(message, delivery, error)
+            decode.refuse(message, delivery, error)
             return
         announce.receipt(self._consumer, self._eventer, request)
         try:
@@ -316,7 +317,7 @@ def _runs_alone(task: Any, job: Record) -> bool:
         return task is not None and not task.acks_late
     if task.retry_rule.allows_after(job.attempts + 1):
         return False
-    return not job.attempts or WorkerLostError.__name__ in history.last(job.errors)[:40]
+    return not job.attempts or WorkerLostError.__name__ in attempt_errors.last(job.errors)[:40]
 
 
 class _Supervised(ThisThread):

@@ -17,10 +17,10 @@ from celery.worker import state
 from celery_jobs.errors import ConfigurationError, QueueUnavailable
 from celery_jobs.runtime import Broker, runtime_of
 from celery_jobs.storage import Listable
-from celery_jobs.transport.claims import Claims
-from celery_jobs.transport.feed import Feed
-from celery_jobs.transport.pump import Pump
-from celery_jobs.worker.pool.handle import Handle
+from celery_jobs.worker.claims import Claims
+from celery_jobs.worker.fetcher import Feed
+from celery_jobs.worker.poller import Pump
+from celery_jobs.worker.pool.child_process import Handle
 
 logger = logging.getLogger(__name__)
 

@@ -1,0 +1,1 @@
+"""What operators use: the actions in this folder, through `cli/` and `web/`."""

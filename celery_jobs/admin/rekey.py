@@ -1,0 +1,97 @@
+"""Encrypts what is stored again with the first key, so that the others can go."""
+
+import base64
+import json
+import re
+from collections import Counter
+from itertools import chain
+
+from celery_jobs.admin.selection import STATES, Progress, inspectable, pages
+from celery_jobs.encryption import envelope
+from celery_jobs.errors import ConfigurationError, DecryptionError, UnreadableMessage
+from celery_jobs.flow import membership, names
+from celery_jobs.flow.transaction import coordinator
+from celery_jobs.message import Wire
+from celery_jobs.plugin import CONTENT_TYPE
+from celery_jobs.runtime import Runtime
+from celery_jobs.storage import Change, Record
+
+#: A job can move from one listing to another during a pass, so the last pass has to find nothing.
+MAX_PASSES = 4
+#: An envelope in base64. A new one is as long as the old, so it fits wherever that one stood.
+_SEALED = re.compile(base64.b64encode(envelope.PREFIX) + rb"[A-Za-z0-9+/]{64,}={0,2}")
+
+
+def rekey(runtime: Runtime, progress: Progress = int) -> dict[str, int]:
+    """`busy` items kept running or changing; `unreadable` ones need a key that is not set."""
+    if not runtime.settings.keyring:
+        raise ConfigurationError("No key is set; set QUEUE_KEY to the new key, a comma and the old")
+    rewritten = 0
+    for _ in range(MAX_PASSES):
+        one = _Pass(runtime)
+        one.jobs(progress)
+        one.values()
+        rewritten += one.counts["rewritten"]
+        if not (one.counts["rewritten"] or one.counts["busy"]):
+            break
+    return {"rewritten": rewritten, **{name: one.counts[name] for name in ("busy", "unreadable")}}
+
+
+class _Pass:
+    def __init__(self, runtime: Runtime) -> None:
+        self._storage, self._keyring = inspectable(runtime), runtime.settings.keyring
+        self._runtime = runtime
+        self.counts: Counter[str] = Counter()
+
+    def jobs(self, progress: Progress) -> None:
+        everything = chain(self._storage.pending(None, STATES), self._runtime.storage.failed())
+        for page in pages(everything, progress):
+            pairs = [(job, new) for job in page if (new := self._job(job)) != job]
+            changed = self._storage.rewrite(pairs) if pairs else 0
+            self.counts.update(rewritten=changed, busy=len(pairs) - changed)
+
+    def values(self) -> None:
+        storage = coordinator(self._storage, "rekey")
+        if storage.get_values([names.SALT_CELL])[0]:
+            names.load_salt(storage, self._keyring)  # Which seals it under every key.
+        for prefix, reseal in (("celery-task", self._text), ("batch-callbacks:", self._callbacks)):
+            for name, value, ttl in self._storage.scan_values(prefix):
+                if (new := reseal(value)) != value:
+                    done = storage.commit(Change({name: value}, values={name: (new, ttl)}))
+                    self.counts["rewritten" if done else "busy"] += 1
+
+    def _job(self, job: Record) -> Record:
+        errors = self._text(job.errors.encode()).decode()
+        return job._replace(message=self._message(job.message), errors=errors)
+
+    def _envelope(self, sealed: bytes) -> bytes:
+        if envelope.key_id(sealed) == self._keyring.first.id:
+            return sealed
+        try:
+            return envelope.seal(self._keyring, *envelope.unseal(self._keyring, sealed, None))
+        except DecryptionError:
+            self.counts["unreadable"] += 1
+            return sealed
+
+    def _text(self, text: bytes) -> bytes:
+        def replace(match: re.Match[bytes]) -> bytes:
+            if len(match[0]) % 4:
+                return match[0]
+            return base64.b64encode(self._envelope(base64.b64decode(match[0])))
+
+        return _SEALED.sub(replace, text)
+
+    def _message(self, message: bytes) -> bytes:
+        try:
+            wire = Wire.unpack(message)
+        except UnreadableMessage:
+            return message
+        if wire.content_type != CONTENT_TYPE:
+            return message
+        return message.removesuffix(wire.body) + self._envelope(wire.body)
+
+    def _callbacks(self, value: bytes) -> bytes:
+        jobs = {when: membership.unpack(fields) for when, fields in json.loads(value).items()}
+        new = {when: job._replace(message=self._message(job.message)) for when, job in jobs.items()}
+        packed = {when: membership.pack(job) for when, job in new.items()}
+        return value if new == jobs else json.dumps(packed).encode()

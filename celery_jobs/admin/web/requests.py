@@ -1,0 +1,53 @@
+"""Reads what the pages and the API are asked for."""
+
+from typing import Any
+
+from flask import current_app, request
+
+from celery_jobs import parsing
+from celery_jobs.admin.selection import FIELDS, Selection
+from celery_jobs.errors import ConfigurationError
+from celery_jobs.queue import JobQueue
+from celery_jobs.runtime import Runtime
+
+MAX_ROWS = 1000
+MAX_OFFSET = 100_000
+_FLAGS = dict.fromkeys(("1", "true", "yes"), True) | dict.fromkeys(("0", "false", "no"), False)
+
+
+def runtime() -> Runtime:
+    return current_app.config["RUNTIME"]  # type: ignore[no-any-return]
+
+
+def jobs() -> JobQueue:
+    return JobQueue.of(runtime().app)
+
+
+def parameters(*known: str) -> dict[str, str]:
+    """From the query, a form or a JSON object. A misspelt filter must not select everything."""
+    body = request.get_json() if request.data else {}  # A form leaves no data.
+    if not isinstance(body, dict) or not all(isinstance(v, str | int) for v in body.values()):
+        raise ConfigurationError("The body is not a JSON object of text and whole numbers")
+    pairs = [*request.args.items(multi=True), *request.form.items(multi=True), *body.items()]
+    if len(given := {name: str(value) for name, value in pairs}) < len(pairs):
+        raise ConfigurationError("A parameter is given twice; give each once")
+    for name in given.keys() - known:
+        raise ConfigurationError(
+            f"There is no parameter {name!r}; use {', '.join(known) or 'none'}"
+        )
+    return given
+
+
+def selection(given: dict[str, str]) -> Selection:
+    return Selection.parse(**{name: given.get(name) for name in FIELDS})
+
+
+def flag(given: dict[str, str], name: str) -> bool:
+    if (value := _FLAGS.get(given.get(name, "0").strip().lower())) is None:
+        raise ConfigurationError(f"{name} is {given[name]!r}; use 1 or 0")
+    return value
+
+
+def window(given: dict[str, Any], rows: int) -> tuple[int, int]:
+    offset = parsing.integer("offset", given.get("offset", 0), 0, MAX_OFFSET)
+    return offset, offset + parsing.integer("limit", given.get("limit", rows), 1, MAX_ROWS)

@@ -1,0 +1,1 @@
+"""Working beside a stock broker: importing its Job messages, and sharing the prefetch with it."""

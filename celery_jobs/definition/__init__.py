@@ -1,0 +1,1 @@
+"""What is settled when a Job is defined: its registration, options and arguments."""

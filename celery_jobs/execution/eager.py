@@ -1,0 +1,95 @@
+"""Jobs under `.apply()` and `task_always_eager`, where there is no message and no worker."""
+
+import logging
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from celery import states
+from celery.exceptions import Ignore, Reject, Retry
+from kombu import serialization
+from kombu.utils.encoding import ensure_bytes
+
+from celery_jobs import attempt_errors
+from celery_jobs.definition.arguments.parameters import PACKING, Call
+from celery_jobs.definition.retries import is_job
+from celery_jobs.execution import postrun
+from celery_jobs.execution.attempt import Attempt, current_attempt
+from celery_jobs.execution.context import call_failed_hook, context
+from celery_jobs.execution.outcome import as_failed
+from celery_jobs.message import Wire
+from celery_jobs.runtime import Runtime
+
+logger = logging.getLogger(__name__)
+
+
+def apply(task: Any, celery_apply: Callable[..., Any], args: Any, options: dict[str, Any]) -> Any:
+    """Celery calls this again, from inside, for each retry."""
+    outer = current_attempt.get()
+    attempt = Attempt(options.get("task_id") or "", secret=bool(outer and outer.secret), eager=True)
+    attempt.packing = options.pop(PACKING, None)
+    if outer and outer.eager and outer.id == attempt.id and outer.error is not None:
+        line = attempt_errors.entry(outer.error, "", None, unhandled=outer.unhandled)
+        attempt.history = attempt_errors.extend(outer.history, line)
+        _conclude(outer, outer.error)
+    token = current_attempt.set(attempt)
+    conclude = postrun.early(attempt, partial(_conclude, attempt))
+    try:
+        result = celery_apply(*args, **options)
+        conclude(result.result if result.state in (states.FAILURE, states.REJECTED) else None)
+        return result
+    except Retry as retry:  # Under task_eager_propagates, Celery stops at the first retry.
+        if retry.sig is None or retry.sig.id != attempt.id:
+            raise
+        return retry.sig.apply(throw=True)
+    except Exception as error:
+        conclude(error)
+        raise
+    finally:
+        current_attempt.reset(token)
+
+
+def _fire(attempt: Attempt, kind: str) -> None:
+    if attempt.context:
+        attempt.context._fire(kind)
+
+
+def _conclude(attempt: Attempt, error: BaseException | None) -> None:
+    if attempt.retry_in is not None or attempt.expired:
+        if attempt.retry_in is not None and not attempt.released:
+            _fire(attempt, "retry")
+        return
+    if isinstance(error, Reject) and error.requeue:
+        return
+    attempt.error = error = None if isinstance(error, Ignore) else error
+    _fire(attempt, "completed" if error is None else "failed")
+    if error is not None and attempt.task and attempt.task.has_failed_hook:
+        job = context().job
+        spent = job._record._replace(attempts=job.attempts + 1)
+        line = attempt_errors.entry(error, job.id, None)
+        call_failed_hook(attempt.task, spent, line, error, job.args, job.kwargs)
+
+
+def keep_failure(runtime: Runtime, request: Any, exc: BaseException) -> None:
+    app = runtime.app
+    if not runtime.is_eager:  # Then the caller of `apply` has the failure in hand.
+        return
+    task, attempt = app.tasks[request.task], current_attempt.get()
+    plain, keep = not is_job(task), runtime.settings.retention
+    try:
+        call = Call(request.args, request.kwargs)
+        if not plain:
+            call = task.arguments.pack(call, task.serializer, check=False)
+        body: Any = call.args, call.kwargs, call.embedded()
+        content_type, encoding, data = serialization.dumps(body, task.serializer)
+    except Exception:
+        logger.warning("%s cannot join the failed jobs: its arguments do not serialize", task.name)
+        return
+    headers = {**(request.headers or {}), "task": task.name, "id": request.id}
+    priority = request.delivery_info.get("priority")
+    wire = Wire(content_type, encoding, headers, {}, ensure_bytes(data))
+    job = wire.job(app.conf.task_default_queue, priority if type(priority) is int else 0, app)
+    earlier = attempt.history if attempt and attempt.id == request.id else ""
+    errors = attempt_errors.extend(earlier, attempt_errors.entry(exc, job.id, None))
+    runtime.storage.push([as_failed(job, request.retries + 1, errors, prunable=plain)])
+    runtime.storage.prune_failures(keep)

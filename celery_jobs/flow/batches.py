@@ -1,0 +1,281 @@
+"""Batches: a group of jobs that is tracked as one, with callbacks."""
+
+import json
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from datetime import datetime, timezone
+from itertools import islice
+from typing import Any
+
+from celery.canvas import Signature
+from celery.result import AsyncResult
+
+from celery_jobs import parsing
+from celery_jobs.errors import ConfigurationError
+from celery_jobs.execution.verdicts import Release
+from celery_jobs.flow import engine, membership
+from celery_jobs.flow.transaction import Ledger, coordinator, transact
+from celery_jobs.job import Job
+from celery_jobs.publish import buffer, transactions
+from celery_jobs.publish.dispatch import Dispatcher, as_signature
+from celery_jobs.publish.held import HeldJobs
+from celery_jobs.publish.job_sender import new_id, send_for_real
+from celery_jobs.runtime import Runtime, runtime_of
+from celery_jobs.storage import Coordinator, Listable, NewJob, Record
+from celery_jobs.storage.paging import STEP_ROWS
+from celery_jobs.worker.inline import process
+
+#: A large batch is stored in several writes. If none has followed for this long, its sender died.
+ABANDONED_SECONDS = 60
+
+
+class Batch:
+    """What `with batch(…) as b` gives. Nothing is stored until the block has ended."""
+
+    def __init__(
+        self, runtime: Runtime, callbacks: dict[str, Signature | None], name: str | None
+    ) -> None:
+        self.id, self._runtime = new_id(), runtime
+        self._name = None if name is None else parsing.label("A batch's name", name)
+        self._callbacks = {
+            when: as_signature(one) for when, one in callbacks.items() if one is not None
+        }
+        self._pile: _Members | None = _Members(membership.cell_of(self.id))
+        self._results: dict[str, AsyncResult] = {}
+        self._queue: str | None = None
+
+    def add(self, signature: Signature, **options: Any) -> AsyncResult:
+        """Takes the options of `dispatch`. Adding the same task id again adds nothing."""
+        runtime, pile = self._runtime, self._pile
+        if pile is None:
+            raise ConfigurationError("The batch's with block has ended; add members inside it")
+        if not isinstance(runtime.tasks.get(as_signature(signature).task), Job):
+            raise ConfigurationError(
+                f"{signature.task} is not a Job, and a batch's members must be; give it base=Job"
+            )
+        if options.keys() & {"after_commit", "connection"}:
+            raise ConfigurationError("A batch is stored as one; pass after_commit to batch()")
+        if known := self._results.get(options.get("task_id") or signature.id):
+            return known
+        priority, delay, queue = (options.pop(n, None) for n in ("priority", "delay", "queue"))
+        dispatcher = Dispatcher(priority, delay, queue, options)
+        with buffer.onto(pile):
+            result = dispatcher.send(signature, runtime)
+        if "task_id" in options or signature.id or runtime.tasks[signature.task].unique:
+            self._results[result.id] = result
+        return result
+
+    def _prepare(self, signature: Signature, **options: Any) -> NewJob:
+        """A job that is stored later, by whichever worker ends the batch."""
+        pile = buffer.Pile()
+        pile.storage = pile.decided = pile.in_batch = True
+        copy = signature.clone([] if signature.immutable else [self.id])
+        with buffer.onto(pile):
+            if self._runtime.is_eager:
+                send_for_real(
+                    self._runtime.app,
+                    copy.task,
+                    copy.args,
+                    copy.kwargs,
+                    {**copy.options, **options},
+                )
+            else:
+                Dispatcher(None, None, None, options).send(copy, self._runtime)
+        jobs = [job for _, chunk in pile.chunks() for job in chunk]
+        if len(jobs) != 1:
+            raise ConfigurationError("A batch's callback is one task or a chain, not a group")
+        return jobs[0]._replace(ties="", state="scheduled" if jobs[0].delay else "ready")
+
+    def _seal(self, after_commit: Any) -> None:
+        pile, self._pile = self._pile, None
+        assert pile
+        callbacks = {
+            when: membership.pack(self._prepare(one)) for when, one in self._callbacks.items()
+        }
+        watchdog = None
+        if len(pile) > 1 or pile.is_tied:
+            check = self._runtime.tasks[Watchdog.task_name].s()
+            watchdog = self._prepare(check, countdown=ABANDONED_SECONDS)._replace(queue=pile.queue)
+        on_commit = transactions.transaction(after_commit) if after_commit else pile.on_commit
+        names = ((job.name, job.id) for _, chunk in pile.chunks() for job in chunk)
+        held = HeldJobs(lambda: self._store(pile, callbacks, watchdog), names)
+        (on_commit or (lambda store: store()))(held)
+
+    def _store(self, pile: "_Members", callbacks: dict[str, Any], watchdog: NewJob | None) -> None:
+        storage, cell = _storage(self._runtime), pile.cell
+
+        def begin(ledger: Ledger) -> None:
+            state: dict[str, Any] = {
+                "name": self._name,
+                "created_at": ledger.now,
+                "touched": ledger.now,
+            }
+            state |= {"sealed": False, "cancelled": False, "callbacks": list(callbacks)}
+            ledger.get(cell)
+            ledger.put(cell, state | dict.fromkeys((*membership.COUNTS, "borrowed"), 0))
+            ledger.put(membership.callbacks_of(cell), callbacks or None)
+            ledger.change.jobs += [watchdog] if watchdog else []
+
+        def seal(ledger: Ledger) -> None:
+            state = ledger.get(cell)
+            state["sealed"] = True
+            membership.advance(ledger, cell, state)
+            ledger.change.cancel += [watchdog.id] if watchdog else []
+
+        storage.add_member(roll(time.time()), self.id, membership.KEEP_SECONDS)
+        chunks, last = (
+            (chunk for _, chunk in pile.chunks()) if len(pile) else iter([[]]),
+            max(1, len(pile)),
+        )
+        for number, chunk in enumerate(chunks, 1):
+            duplicates = engine.store(
+                storage, chunk, begin if number == 1 else None, seal if number == last else None
+            )
+            for id in duplicates.keys() & self._results.keys():
+                self._results[id].id, self._results[id].duplicate = duplicates[id], True
+        self._runtime.wake_runners()
+        if self._runtime.is_eager:
+            process(self._runtime, 10**9, None, None, True)
+
+
+class _Members(buffer.Pile):
+    def __init__(self, cell: str) -> None:
+        super().__init__()
+        self.cell, self.storage, self.queue, self.is_tied = cell, True, "", False
+        self.in_batch = True
+        self._only_tie = json.dumps({"batch": [cell]})
+
+    def add(self, runtime: Runtime, target: buffer.Target, job: NewJob) -> None:
+        self.queue, self.is_tied = job.queue, self.is_tied or bool(job.ties)
+        ties = (
+            json.dumps({**json.loads(job.ties), "batch": [self.cell]})
+            if job.ties
+            else self._only_tie
+        )
+        super().add(runtime, target, job._replace(ties=ties))
+
+
+@contextmanager
+def batch(
+    runtime: Runtime, callbacks: dict[str, Signature | None], name: str | None, after_commit: Any
+) -> Iterator[Batch]:
+    _storage(runtime)
+    opened = Batch(runtime, callbacks, name)
+    try:
+        yield opened
+        opened._seal(after_commit)
+    finally:
+        opened._pile = None
+
+
+def _storage(runtime: Runtime) -> Coordinator:
+    return coordinator(runtime.storage, "A batch")
+
+
+def roll(instant: float) -> str:
+    """The list of the batches that were made in one hour."""
+    return f"batches:{int(instant // 3600)}"
+
+
+@dataclass(frozen=True)
+class BatchStatus:
+    """A batch at the moment that it was looked up."""
+
+    id: str
+    name: str | None
+    total: int
+    succeeded: int
+    failed: int
+    #: Members that were cancelled, or expired.
+    dropped: int
+    cancelled: bool
+    created_at: datetime
+    #: When its last member ended. None until then.
+    finished_at: datetime | None
+    _runtime: Runtime = field(repr=False, compare=False)
+
+    @classmethod
+    def of(cls, runtime: Runtime, id: str, value: bytes) -> "BatchStatus":
+        state = json.loads(value)
+        total, succeeded, failed, dropped = (state[name] for name in membership.COUNTS)
+        created, finished = (
+            when and datetime.fromtimestamp(when, timezone.utc)
+            for when in (state["created_at"], state.get("finished_at"))
+        )
+        return cls(
+            id,
+            state["name"],
+            total,
+            succeeded,
+            failed,
+            dropped,
+            state["cancelled"],
+            created,
+            finished,
+            runtime,
+        )
+
+    @property
+    def pending(self) -> int:
+        return self.total - self.succeeded - self.failed - self.dropped
+
+    @property
+    def progress(self) -> float:
+        """From 0 to 1."""
+        return 1 - self.pending / self.total if self.total else 1.0
+
+    @property
+    def finished(self) -> bool:
+        return self.finished_at is not None
+
+    def cancel(self) -> None:
+        """Members that have not started are dropped. `always` still runs, and `then` does not."""
+        _cancel(self._runtime, self.id, only_abandoned=False)
+
+
+def get_batch(runtime: Runtime, id: str) -> BatchStatus | None:
+    [value] = _storage(runtime).get_values([membership.cell_of(id)])
+    return BatchStatus.of(runtime, id, value) if value else None
+
+
+def _cancel(runtime: Runtime, id: str, only_abandoned: bool) -> bool:
+    """Return False where its sender may still be storing it."""
+    cell = membership.cell_of(id)
+
+    def decide(ledger: Ledger) -> bool:
+        state = ledger.get(cell)
+        if not state or "finished_at" in state or (only_abandoned and state["sealed"]):
+            return True
+        if only_abandoned and ledger.now - state["touched"] < ABANDONED_SECONDS:
+            return False
+        state["cancelled"], state["sealed"] = True, state["sealed"] or only_abandoned
+        membership.advance(ledger, cell, state)
+        return True
+
+    done = transact(storage := _storage(runtime), decide, [cell])
+    runtime.cleared, status = {}, get_batch(runtime, id)
+    if status and status.cancelled and isinstance(storage, Listable):
+        # A worker drops ready members as it comes to them. These could wait for days.
+        waiting = storage.pending(None, ("scheduled", "blocked"))
+        members: Iterator[Record] = (
+            job._replace(message=b"") for job in waiting if cell in job.ties
+        )
+        members = islice(members, status.pending + status.failed)
+        while jobs := list(islice(members, STEP_ROWS)):
+            engine.cancel_forbidden(storage, jobs)
+    return done
+
+
+class Watchdog(Job):
+    """Cancels a batch whose sender died while storing it, so that its `always` callback runs."""
+
+    name = task_name = "celery.jobs_batch_watchdog"
+    is_internal = True
+    max_attempts = 10
+    ignore_result = True
+
+    def handle(self, batch_id: str) -> None:
+        if not _cancel(runtime_of(self.app), batch_id, only_abandoned=True):
+            raise Release(ABANDONED_SECONDS)

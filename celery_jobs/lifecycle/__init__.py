@@ -1,1 +1,0 @@
-"""An attempt, from its start to the outcome that storage applies."""

@@ -1,0 +1,249 @@
+"""A task message as it is stored.
+
+One line of JSON, `[version, content type, content encoding, headers, properties]`, then the body.
+
+Most messages take a short form, whose line has the task's id as a sixth item. It leaves out the
+places where the id stands, and each header that is as `usual_headers` has it.
+"""
+
+from collections.abc import Set
+from typing import Any, Literal, NamedTuple
+
+import msgspec
+from kombu import serialization
+from kombu.exceptions import EncodeError
+from kombu.utils import json as kombu_json
+from kombu.utils.encoding import ensure_bytes
+from kombu.utils.uuid import uuid
+
+from celery_jobs import codec, parsing, timing
+from celery_jobs.compression import decompress
+from celery_jobs.encryption import serializer
+from celery_jobs.encryption.headers import UNSEALED
+from celery_jobs.encryption.policy import Policy
+from celery_jobs.errors import PayloadTooLarge, UnreadableMessage
+from celery_jobs.plugin import CONTENT_TYPE
+from celery_jobs.storage import NewJob
+
+VERSION = 1
+MAX_HEAD_BYTES = 1024 * 1024
+MAX_ATTEMPTS = 2**31 - 2
+
+#: Carries a plain task's earlier errors from one message to the next.
+HISTORY_HEADER = "jobs_errors"
+#: The sender's `max_attempts`, for readers that do not have the Job's code.
+MAX_ATTEMPTS_PROPERTY = "jobs_max_attempts"
+#: A priority where Celery's own option cannot go: Celery clears that of a chord's body in a chain.
+PRIORITY_PROPERTY = "jobs_priority"
+#: Says that the sender knew the flow rules of the Job, and has applied them.
+RULES_PROPERTY = "jobs_rules"
+REDELIVERED_PROPERTY = "jobs_redelivered"
+#: Set by `retry_failed(alone=True)`.
+ALONE_PROPERTY = "jobs_alone"
+
+
+_read_short = msgspec.json.Decoder(
+    tuple[Literal[1], str, str, dict[str, Any], dict[str, Any], str]
+).decode
+
+
+def usual_headers(id: str) -> dict[str, Any]:
+    """They are a part of the stored format, and cannot change without its version."""
+    return {
+        "lang": "py",
+        "id": id,
+        "root_id": id,
+        "parent_id": None,
+        "shadow": None,
+        "eta": None,
+        "expires": None,
+        "group": None,
+        "group_index": None,
+        "retries": 0,
+        "timelimit": [None, None],
+        "argsrepr": "<encrypted>",
+        "kwargsrepr": "<encrypted>",
+        "replaced_task_nesting": 0,
+        "stamped_headers": None,
+        "stamps": {},
+    }
+
+
+_USUAL, _IDS = usual_headers(""), ("id", "root_id")
+
+
+def unusual_headers(headers: dict[str, Any], id: str) -> str:
+    """As JSON, those that are to be sealed and differ from `usual_headers`."""
+    unusual = {
+        name: value
+        for name, value in headers.items()
+        if name not in UNSEALED and value != (id if name in _IDS else _USUAL.get(name, _USUAL))
+    }
+    try:
+        return (codec.plain_json(unusual) or codec.to_json(unusual).encode()).decode()
+    except (TypeError, ValueError, RecursionError) as error:
+        raise EncodeError(f"A header cannot be stored as JSON: {error}") from None
+
+
+class Wire(NamedTuple):
+    content_type: str | None
+    content_encoding: str | None
+    headers: dict[str, Any]
+    properties: dict[str, Any]
+    body: bytes
+
+    def __repr__(self) -> str:
+        return f"<Wire of {len(self.body)} bytes>"
+
+    def pack(self, encode: Any = codec.to_json) -> bytes:
+        try:
+            head = codec.plain_json(fields := [VERSION, *self[:4]]) or encode(fields).encode()
+        except (TypeError, ValueError, RecursionError) as error:
+            raise EncodeError(f"A header or option cannot be stored as JSON: {error}") from None
+        return b"%b\n%b" % (head, self.body)
+
+    def pack_short(self, id: str) -> bytes:
+        """Its headers and properties must hold only JSON's own types."""
+        return b"%b\n%b" % (msgspec.json.encode((VERSION, *self[:4], id)), self.body)
+
+    @classmethod
+    def unpack(cls, message: bytes) -> "Wire":
+        head, _, body = message.partition(b"\n")
+        if head.endswith(b'"]'):
+            try:
+                _, kind, encoding, heads, props, id = _read_short(head)
+            except (msgspec.DecodeError, UnicodeError, RecursionError):
+                pass
+            else:
+                props["correlation_id"] = id
+                return tuple.__new__(cls, (kind, encoding, usual_headers(id) | heads, props, body))
+        try:
+            version, *fields = codec.from_json(head)
+        except Exception:
+            version, fields = VERSION, []
+        if version != VERSION:
+            raise UnreadableMessage(
+                f"The message has format version {version!r:.20}; upgrade celery-jobs"
+            )
+        match fields:
+            case [str() | None, str() | None, dict(), dict()]:
+                return cls._make([*fields, body])
+        raise UnreadableMessage("The stored message is damaged: its headers cannot be read")
+
+    @classmethod
+    def of(cls, message: Any, body: Any) -> "Wire":
+        """A broker's message as it arrived."""
+        headers = dict(message.headers) if isinstance(message.headers, dict) else {}
+        if not message.errors:
+            headers.pop("compression", None)  # kombu has already undone it.
+        properties = {k: v for k, v in message.properties.items() if k not in _BROKERS_OWN}
+        route = message.delivery_info
+        properties["delivery_info"] = {k: route.get(k) for k in ("exchange", "routing_key")}
+        body = body or b""
+        body = ensure_bytes(body) if isinstance(body, str) else bytes(body)
+        return cls(message.content_type, message.content_encoding, headers, properties, body)
+
+    def routed(self, exchange: str, key: str, properties: dict[str, Any], priority: int) -> "Wire":
+        route = {"exchange": exchange, "routing_key": key}
+        kept = {name: value for name, value in properties.items() if value is not None}
+        return Wire(*self[:3], {**kept, "priority": priority, "delivery_info": route}, self.body)
+
+    def redelivered(self) -> "Wire":
+        return self._replace(properties={**self.properties, REDELIVERED_PROPERTY: True})
+
+    def publish_options(self) -> dict[str, Any]:
+        return dict(zip(self._fields[:3], self[:3], strict=True))
+
+    def checked_job(self, queue: str, priority: int, app: Any) -> NewJob:
+        """The job for a message that is being sent. Raises where the sender has to fix it."""
+        headers = self.headers
+        for what, value in (
+            ("task_id", headers["id"]),
+            ("name", headers["task"]),
+            ("queue", queue),
+        ):
+            if not parsing.is_label(value):
+                raise parsing.bad_label(what, value)
+        delay = timing.seconds_until(headers["eta"], app) if headers.get("eta") else 0.0
+        job = self._job(headers["id"], headers["task"], queue, priority, delay, codec.to_json)
+        if len(job.message) - len(self.body) > MAX_HEAD_BYTES:
+            raise PayloadTooLarge(f"The headers of {job.name} take over {MAX_HEAD_BYTES:,} bytes")
+        return job
+
+    def job(self, queue: str, priority: int, app: Any) -> NewJob:
+        """The job for a message from anywhere, however odd: the worker judges it later."""
+        id, name = (self.headers.get(field) for field in ("id", "task"))
+        try:
+            delay = timing.seconds_until(eta, app) if (eta := self.headers.get("eta")) else 0.0
+        except ValueError:
+            delay = 0.0
+        return self._job(
+            str(id) if parsing.is_label(id) else uuid(),
+            str(name) if parsing.is_label(name) else "(unknown)",
+            queue,
+            priority,
+            delay,
+            _leniently,
+        )
+
+    def _job(
+        self, id: str, name: str, queue: str, priority: int, delay: float, encode: Any
+    ) -> NewJob:
+        wire, errors, retries = self, "", self.headers.get("retries")
+        if HISTORY_HEADER in self.headers:
+            wire = self._replace(headers=dict(self.headers))
+            errors = take_history(wire.headers)
+        attempts = retries if type(retries) is int and 0 < retries < MAX_ATTEMPTS else 0
+        message = wire.pack(encode)
+        if delay > 0:
+            return NewJob(id, name, queue, priority, message, "scheduled", delay, attempts, errors)
+        return NewJob(id, name, queue, priority, message, "ready", 0.0, attempts, errors)
+
+    def payload(self, policy: Policy, accept: Set[str]) -> tuple[Any, Any, dict[str, Any]]:
+        """Its args, kwargs and canvas. Raises whatever its serializer does."""
+        if self.content_type == CONTENT_TYPE:
+            expected = (serializer.task_owner(self.headers.get("task")), self.headers.get("id", ""))
+            decoded = serializer.decode(self.body, policy.keyring, accept, expected)
+        else:
+            method = self.headers.get("compression")
+            body = decompress(self.body, method) if method else self.body
+            decoded = serialization.loads(body, *self[:2], accept=policy.in_clear(accept))
+        return split_payload(decoded)
+
+
+_BROKERS_OWN = {
+    "application_headers",
+    "body_encoding",
+    "content_encoding",
+    "content_type",
+    "delivery_tag",
+}
+
+
+class _LenientEncoder(kombu_json.JSONEncoder):  # type: ignore[misc]
+    def default(self, value: Any) -> Any:
+        try:
+            return super().default(value)
+        except TypeError:
+            return repr(value)
+
+
+_leniently = _LenientEncoder(skipkeys=True).encode
+
+
+def take_history(headers: dict[str, Any]) -> str:
+    history = headers.pop(HISTORY_HEADER, "")
+    return history if isinstance(history, str) and history.isascii() and "\0" not in history else ""
+
+
+def split_payload(decoded: Any) -> tuple[Any, Any, dict[str, Any]]:
+    match decoded:
+        case [args, kwargs, embed] if (
+            isinstance(args, (list, tuple))
+            and isinstance(kwargs, dict)
+            and (embed is None or isinstance(embed, dict))
+        ):
+            return args, kwargs, embed or {}
+        case {"args": list() | tuple() as args} if isinstance(decoded.get("kwargs", {}), dict):
+            return args, decoded.get("kwargs", {}), decoded  # Celery's protocol 1.
+    raise UnreadableMessage("The body is not a Celery task: expected [args, kwargs, options]")

@@ -1,5 +1,0 @@
-"""The dashboard, the HTTP API and the metrics. They need the extra `web`."""
-
-from celery_jobs.web.mounts import django_urls, mount_fastapi, mount_flask
-
-__all__ = ["django_urls", "mount_fastapi", "mount_flask"]
