@@ -22,7 +22,7 @@ RECHECK_SECONDS = 0.1
 EXACT_PENDING = 1000
 
 
-class Audience:
+class EventPublisher:
     def __init__(self, storage: Callable[[], Storage], keyring: Keyring) -> None:
         self._storage, self._keyring = storage, keyring
         self._listening, self._recheck_at = False, 0.0
@@ -57,7 +57,7 @@ class Audience:
             if signal.receivers:
                 signal.send(sender=task, **readable(fields, self._keyring))
             if self.is_listening() and isinstance(storage, Noticeboard):
-                storage.post(BOARD, json.dumps({"type": signal.name, **fields}).encode())
+                storage.publish(BOARD, json.dumps({"type": signal.name, **fields}).encode())
         except QueueUnavailable as error:
             logger.warning("The event %s was not sent: %s", signal.name, error)
 

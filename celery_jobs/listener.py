@@ -11,7 +11,7 @@ from celery_jobs.errors import ConfigurationError, QueueUnavailable
 from celery_jobs.runtime import Runtime
 from celery_jobs.storage import Noticeboard, ValueStore
 from celery_jobs.worker.claims import Claims
-from celery_jobs.worker.poller import Pump
+from celery_jobs.worker.poller import Poller
 
 #: Workers go on sending events for this long after the last listener has stopped reading.
 LINGER_SECONDS = 30.0
@@ -47,12 +47,12 @@ class Listener:
         self._board, self._values, self._keyring = storage, storage, runtime.settings.keyring
         self._timeout, self.next_turn = timeout, math.inf
         self._events: deque[Event] = deque()
-        self._cursor = storage.read(event_publisher.BOARD, None)[0]
+        self._cursor = storage.read_published(event_publisher.BOARD, None)[0]
         self._renew_at = 0.0
         self._announce()
         time.sleep(event_publisher.RECHECK_SECONDS)  # By then, every worker will ask again.
-        self._pump: Pump | None = Pump(Claims(storage, runtime.settings.lease, 0))
-        self._pump.sources.append(self)
+        self._poller: Poller | None = Poller(Claims(storage, runtime.settings.lease, 0))
+        self._poller.sources.append(self)
 
     def _announce(self) -> None:
         if time.monotonic() >= self._renew_at:
@@ -63,7 +63,9 @@ class Listener:
         try:
             self._announce()
             if poll or event_publisher.BOARD in news or self.next_turn == 0:
-                self._cursor, notices = self._board.read(event_publisher.BOARD, self._cursor)
+                self._cursor, notices = self._board.read_published(
+                    event_publisher.BOARD, self._cursor
+                )
                 self.next_turn = 0 if notices else math.inf
                 for notice in notices:
                     fields = event_publisher.readable(json.loads(notice), self._keyring)
@@ -75,7 +77,7 @@ class Listener:
 
     def get(self, timeout: float | None = None) -> Event | None:
         """The next event, or None after `timeout` seconds without one."""
-        if self._pump and (self._events or self._pump.wait(timeout)):
+        if self._poller and (self._events or self._poller.wait(timeout)):
             self._announce()
             return self._events.popleft()
         return None
@@ -90,10 +92,10 @@ class Listener:
         raise StopIteration
 
     def close(self) -> None:
-        if pump := vars(self).get("_pump"):
-            self._pump = None
-            pump.sources.clear()
-            pump.close()
+        if poller := vars(self).get("_pump"):
+            self._poller = None
+            poller.sources.clear()
+            poller.close()
 
     __del__ = close
 

@@ -85,7 +85,7 @@ def unusual_headers(headers: dict[str, Any], id: str) -> str:
         raise EncodeError(f"A header cannot be stored as JSON: {error}") from None
 
 
-class Wire(NamedTuple):
+class Message(NamedTuple):
     content_type: str | None
     content_encoding: str | None
     headers: dict[str, Any]
@@ -93,7 +93,7 @@ class Wire(NamedTuple):
     body: bytes
 
     def __repr__(self) -> str:
-        return f"<Wire of {len(self.body)} bytes>"
+        return f"<Message of {len(self.body)} bytes>"
 
     def pack(self, encode: Any = codec.to_json) -> bytes:
         try:
@@ -107,7 +107,7 @@ class Wire(NamedTuple):
         return b"%b\n%b" % (msgspec.json.encode((VERSION, *self[:4], id)), self.body)
 
     @classmethod
-    def unpack(cls, message: bytes) -> "Wire":
+    def unpack(cls, message: bytes) -> "Message":
         head, _, body = message.partition(b"\n")
         if head.endswith(b'"]'):
             try:
@@ -131,7 +131,7 @@ class Wire(NamedTuple):
         raise UnreadableMessage("The stored message is damaged: its headers cannot be read")
 
     @classmethod
-    def of(cls, message: Any, body: Any) -> "Wire":
+    def of(cls, message: Any, body: Any) -> "Message":
         """A broker's message as it arrived."""
         headers = dict(message.headers) if isinstance(message.headers, dict) else {}
         if not message.errors:
@@ -143,12 +143,14 @@ class Wire(NamedTuple):
         body = ensure_bytes(body) if isinstance(body, str) else bytes(body)
         return cls(message.content_type, message.content_encoding, headers, properties, body)
 
-    def routed(self, exchange: str, key: str, properties: dict[str, Any], priority: int) -> "Wire":
+    def routed(
+        self, exchange: str, key: str, properties: dict[str, Any], priority: int
+    ) -> "Message":
         route = {"exchange": exchange, "routing_key": key}
         kept = {name: value for name, value in properties.items() if value is not None}
-        return Wire(*self[:3], {**kept, "priority": priority, "delivery_info": route}, self.body)
+        return Message(*self[:3], {**kept, "priority": priority, "delivery_info": route}, self.body)
 
-    def redelivered(self) -> "Wire":
+    def redelivered(self) -> "Message":
         return self._replace(properties={**self.properties, REDELIVERED_PROPERTY: True})
 
     def publish_options(self) -> dict[str, Any]:

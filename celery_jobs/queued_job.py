@@ -8,7 +8,7 @@ from typing import Any
 from celery_jobs import attempt_errors
 from celery_jobs.attempt_errors import AttemptError
 from celery_jobs.errors import UnreadableMessage
-from celery_jobs.message import MAX_ATTEMPTS_PROPERTY, Wire
+from celery_jobs.message import MAX_ATTEMPTS_PROPERTY, Message
 from celery_jobs.runtime import Runtime
 from celery_jobs.storage import Record
 
@@ -64,7 +64,7 @@ class QueuedJob:
         if rule := getattr(task, "retry_rule", None):
             return rule.max_attempts  # type: ignore[no-any-return]
         try:
-            return Wire.unpack(self._record.message).properties.get(MAX_ATTEMPTS_PROPERTY)
+            return Message.unpack(self._record.message).properties.get(MAX_ATTEMPTS_PROPERTY)
         except UnreadableMessage:
             return None
 
@@ -93,7 +93,7 @@ class QueuedJob:
     def _payload(self) -> tuple[Any, Any, dict[str, Any]] | None:
         policy, accept = self._runtime.encryption, self._runtime.accept
         try:
-            return Wire.unpack(self._record.message).payload(policy, accept)
+            return Message.unpack(self._record.message).payload(policy, accept)
         except Exception:  # A serializer may raise anything.
             return None
 

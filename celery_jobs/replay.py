@@ -10,7 +10,7 @@ from celery.backends.rpc import RPCBackend
 
 from celery_jobs.backend.store import StorageBackend
 from celery_jobs.errors import ChordFailed, DecryptionError, UnreadableMessage
-from celery_jobs.message import ALONE_PROPERTY, Wire
+from celery_jobs.message import ALONE_PROPERTY, Message
 from celery_jobs.runtime import Runtime
 from celery_jobs.storage import Record
 
@@ -46,7 +46,7 @@ def replay(
 def _afresh(record: Record, runtime: Runtime, backend: Any, alone: bool) -> tuple[bytes, list[str]]:
     """Its message for the retry, and the ids of the results that its failure has set."""
     try:
-        wire = Wire.unpack(record.message)
+        wire = Message.unpack(record.message)
     except UnreadableMessage:  # Perhaps a newer release wrote it, and a newer worker can run it.
         return record.message, [record.id]
     try:
@@ -77,7 +77,9 @@ def _forget_failures(backend: Any, ids: list[str]) -> None:
                 backend.forget(task_id)
 
 
-def _chord_has_failed(job: Record, wire: Wire, canvas: dict[str, Any] | None, backend: Any) -> bool:
+def _chord_has_failed(
+    job: Record, wire: Message, canvas: dict[str, Any] | None, backend: Any
+) -> bool:
     # A message that was refused never ran, so its chord has not heard of it.
     ran = job.attempts > 0
     if canvas is None:

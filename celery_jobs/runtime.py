@@ -15,7 +15,7 @@ from kombu.serialization import prepare_accept_content
 
 from celery_jobs.encryption.policy import Policy
 from celery_jobs.errors import ConfigurationError
-from celery_jobs.event_publisher import Audience
+from celery_jobs.event_publisher import EventPublisher
 from celery_jobs.execution.attempt import current_attempt
 from celery_jobs.flow.names import load_salt
 from celery_jobs.flow.transaction import coordinator
@@ -188,8 +188,8 @@ class Runtime:
         return self._salts[storage]
 
     @cached_property
-    def audience(self) -> Audience:
-        return Audience(lambda: self.storage, self.settings.keyring)
+    def event_publisher(self) -> EventPublisher:
+        return EventPublisher(lambda: self.storage, self.settings.keyring)
 
 
 def _is_follow_up() -> bool:

@@ -169,7 +169,7 @@ def test_process_keeps_its_lease_and_takes_over_ended_ones(site):
             assert site.jobs.process() == 0
             time.sleep(0.1)
     dispatch(Act.s("orphan"))
-    site.jobs.storage.claim(celery_jobs.storage.Demand([site.queue], 1, 0.01))
+    site.jobs.storage.claim(celery_jobs.storage.ClaimRequest([site.queue], 1, 0.01))
     site.until(site.jobs.process)
     assert site.order() == ["long", "orphan"]
 

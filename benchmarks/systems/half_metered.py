@@ -10,17 +10,17 @@ from celery import signals
 from benchmarks.systems import celery_app
 from benchmarks.systems.celery_app import app, send_copies  # noqa: F401
 from benchmarks.work import next_slice
-from celery_jobs.worker.stats import Meter
+from celery_jobs.worker.stats import Stats
 
 WORKERS = [[__name__ if word == celery_app.__name__ else word for word in celery_app.WORKERS[0]]]
-REAL = {name: vars(Meter)[name] for name in ("claimed", "ended", "is_due")}
+REAL = {name: vars(Stats)[name] for name in ("claimed", "ended", "is_due")}
 
 
 def switch():
     while True:
         metered = next_slice()
         for name, method in REAL.items():
-            setattr(Meter, name, method if metered else lambda *args: None)
+            setattr(Stats, name, method if metered else lambda *args: None)
 
 
 @signals.worker_process_init.connect

@@ -9,7 +9,7 @@ from celery_jobs.encryption.formats import INERT
 from celery_jobs.encryption.keys import Keyring
 from celery_jobs.encryption.redaction import HIDDEN
 from celery_jobs.errors import JobNotFound, UnreadableMessage
-from celery_jobs.message import Wire
+from celery_jobs.message import Message
 from celery_jobs.parsing import label
 from celery_jobs.plugin import CONTENT_TYPE
 from celery_jobs.queued_job import QueuedJob
@@ -50,7 +50,7 @@ def _keys(runtime: Runtime, reveal: bool) -> Keyring:
 def _payload(record: Record, runtime: Runtime, reveal: bool) -> dict[str, Any]:
     facts = {"encrypted": False, "in_group": False}
     try:
-        wire = Wire.unpack(record.message)
+        wire = Message.unpack(record.message)
         facts["encrypted"] = wire.content_type == CONTENT_TYPE
         facts["in_group"] = bool(wire.headers.get("group"))
         if facts["encrypted"] and not reveal:

@@ -36,10 +36,10 @@ def workers(runtime: Runtime) -> list[dict[str, Any]]:
 def queues(runtime: Runtime) -> list[dict[str, Any]]:
     """Beside a stock broker, what waits there counts as ready."""
     storage, values = inspectable(runtime), _values(runtime)
-    now, paused, fleet = values.look(()).now, values.paused(), heartbeat.workers(values)
+    now, paused, fleet = values.snapshot(()).now, values.paused(), heartbeat.workers(values)
     counts: defaultdict[str, Counter[str]] = defaultdict(Counter)
     oldest: dict[str, float] = {}
-    for queue, state, jobs, since in storage.tallies():
+    for queue, state, jobs, since in storage.queue_counts():
         counts[queue][state] += jobs
         if state != "running" and since <= now:
             oldest[queue] = max(oldest.get(queue, 0), round(now - since, 3))

@@ -11,7 +11,7 @@ from celery_jobs.encryption import envelope
 from celery_jobs.errors import ConfigurationError, DecryptionError, UnreadableMessage
 from celery_jobs.flow import membership, names
 from celery_jobs.flow.transaction import coordinator
-from celery_jobs.message import Wire
+from celery_jobs.message import Message
 from celery_jobs.plugin import CONTENT_TYPE
 from celery_jobs.runtime import Runtime
 from celery_jobs.storage import Change, Record
@@ -83,7 +83,7 @@ class _Pass:
 
     def _message(self, message: bytes) -> bytes:
         try:
-            wire = Wire.unpack(message)
+            wire = Message.unpack(message)
         except UnreadableMessage:
             return message
         if wire.content_type != CONTENT_TYPE:

@@ -66,7 +66,7 @@ class Selection:
         return self != Selection(until=self.until)
 
     def as_of_now(self, runtime: Runtime) -> "Selection":
-        return replace(self, until=coordinator(runtime.storage, "This").look(()).now)
+        return replace(self, until=coordinator(runtime.storage, "This").snapshot(()).now)
 
     def count_failed(self, runtime: Runtime) -> int:
         if self.has_age:

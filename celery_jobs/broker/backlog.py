@@ -7,7 +7,7 @@ from typing import Any
 from kombu.utils import json
 
 from celery_jobs.errors import NotListable
-from celery_jobs.message import Wire
+from celery_jobs.message import Message
 from celery_jobs.publish.outlet import timed_connection
 from celery_jobs.runtime import Broker, Runtime
 from celery_jobs.storage import Record
@@ -82,12 +82,12 @@ def _from_redis(channel: Any, queue: str) -> Iterator[Any]:
                 end -= PAGE_ROWS
 
 
-def _wire(message: dict[str, Any]) -> Wire:
+def _wire(message: dict[str, Any]) -> Message:
     properties, body = message.get("properties") or {}, message.get("body") or b""
     if properties.get("body_encoding") == "base64":
         body = base64.b64decode(body)
     kind, encoding = message.get("content-type"), message.get("content-encoding")
-    return Wire(
+    return Message(
         kind,
         encoding,
         message.get("headers") or {},

@@ -10,7 +10,7 @@ from typing import Any
 from celery_jobs import parsing, routing, timing
 from celery_jobs.control import cancel_note
 from celery_jobs.job import Job
-from celery_jobs.message import PRIORITY_PROPERTY, Wire
+from celery_jobs.message import PRIORITY_PROPERTY, Message
 from celery_jobs.runtime import Runtime
 from celery_jobs.storage import Listable, NewJob, ValueStore
 from celery_jobs.worker.acks import Acks
@@ -22,7 +22,7 @@ logger = logging.getLogger(__name__)
 REMEMBER_SECONDS = 24 * 3600
 
 
-class Inbox:
+class BrokerImporter:
     def __init__(self, runtime: Runtime, claims: Claims) -> None:
         self._runtime, self.claims = runtime, claims
         self._waiting: deque[tuple[float, Any, NewJob]] = deque()
@@ -40,7 +40,7 @@ class Inbox:
     def age(self) -> float:
         return time.monotonic() - self._waiting[0][0] if self._waiting else 0.0
 
-    def job_for(self, wire: Wire, message: Any, id: Any, name: Any) -> NewJob:
+    def job_for(self, wire: Message, message: Any, id: Any, name: Any) -> NewJob:
         route, app = wire.properties["delivery_info"], self._runtime.app
         consumed = [queue.name for queue in self.queues] or [app.conf.task_default_queue]
         found = routing.destinations(route["exchange"], route["routing_key"] or "", self.queues)

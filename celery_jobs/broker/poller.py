@@ -5,7 +5,7 @@ from contextlib import ExitStack, suppress
 from typing import Any
 
 from celery_jobs import timing
-from celery_jobs.broker.importer import Inbox
+from celery_jobs.broker.importer import BrokerImporter
 from celery_jobs.job import Job
 from celery_jobs.publish.outlet import as_unavailable, timed_connection
 from celery_jobs.runtime import Runtime
@@ -16,9 +16,9 @@ from celery_jobs.worker.strays import LOOK_AHEAD, Strays
 ADOPTED = "adopted"
 
 
-class Pull:
+class BrokerPoller:
     def __init__(self, runtime: Runtime, claims: Claims, strays: Strays) -> None:
-        self._runtime, self._inbox, self._strays = runtime, Inbox(runtime, claims), strays
+        self._runtime, self._inbox, self._strays = runtime, BrokerImporter(runtime, claims), strays
         self._resources = ExitStack()
         self._connection: Any = None
         self._declared: dict[str, Any] = {}
@@ -82,7 +82,7 @@ class Pull:
 
     def _reset(self) -> None:
         self._connection, self._declared, self._passed = None, {}, []
-        self._inbox = Inbox(self._runtime, self._inbox.claims)
+        self._inbox = BrokerImporter(self._runtime, self._inbox.claims)
         self._resources.close()
 
 

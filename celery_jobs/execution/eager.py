@@ -17,7 +17,7 @@ from celery_jobs.execution import postrun
 from celery_jobs.execution.attempt import Attempt, current_attempt
 from celery_jobs.execution.context import call_failed_hook, context
 from celery_jobs.execution.outcome import as_failed
-from celery_jobs.message import Wire
+from celery_jobs.message import Message
 from celery_jobs.runtime import Runtime
 
 logger = logging.getLogger(__name__)
@@ -87,7 +87,7 @@ def keep_failure(runtime: Runtime, request: Any, exc: BaseException) -> None:
         return
     headers = {**(request.headers or {}), "task": task.name, "id": request.id}
     priority = request.delivery_info.get("priority")
-    wire = Wire(content_type, encoding, headers, {}, ensure_bytes(data))
+    wire = Message(content_type, encoding, headers, {}, ensure_bytes(data))
     job = wire.job(app.conf.task_default_queue, priority if type(priority) is int else 0, app)
     earlier = attempt.history if attempt and attempt.id == request.id else ""
     errors = attempt_errors.extend(earlier, attempt_errors.entry(exc, job.id, None))

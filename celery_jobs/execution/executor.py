@@ -71,7 +71,7 @@ def _run(runtime: Runtime, plan: Plan, attempt: Attempt) -> Report:
             request, payload = {**request, "ignore_result": True}, ([call.payloads], {}, None)
         elif stopped:
             return None, next(iter(stopped.values()))
-    if job and isinstance(task, Job) and runtime.audience.wants(events.job_processing):
+    if job and isinstance(task, Job) and runtime.event_publisher.wants(events.job_processing):
         _announce(runtime, task, call.running if call else [job])
     conclude = partial(_conclude, runtime, task, attempt, call, payload)
     conclusion = postrun.early(attempt, conclude) if isinstance(task, Job) else conclude
@@ -131,7 +131,7 @@ def _drop_frames(*errors: Any) -> None:
 def _announce(runtime: Runtime, task: Any, jobs: list[Any]) -> None:
     for job in jobs:
         fields = {"id": job.id, "name": job.name, "queue": job.queue, "attempt": job.attempts + 1}
-        runtime.audience.send(events.job_processing, task, fields.copy)
+        runtime.event_publisher.send(events.job_processing, task, fields.copy)
 
 
 def _ending(runtime: Runtime, task: Any, attempt: Attempt, exc: Any) -> Ending:

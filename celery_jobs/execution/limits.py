@@ -6,7 +6,7 @@ from typing import Any
 from celery_jobs.execution.attempt import outlast_outage
 from celery_jobs.execution.outcome import DROPPED, DUPLICATE, PARKED, SKIPPED, Ending
 from celery_jobs.flow import engine, membership
-from celery_jobs.flow.rule import Entrant
+from celery_jobs.flow.rule import StartRequest
 from celery_jobs.flow.transaction import coordinator
 from celery_jobs.runtime import Runtime
 from celery_jobs.worker.batch_size import CLAIM_SECONDS
@@ -58,8 +58,8 @@ def _apply_rules(runtime: Runtime, task: Any, plan: Plan) -> dict[int, Ending]:
 
     shared = cells(plan.members[0])
     for member in plan.members:
-        entrant = Entrant(member.job, cells(member) if member.late else shared)
-        verdict = engine.tie_late(storage, rules, entrant) if rules and member.late else "go"
+        entrant = StartRequest(member.job, cells(member) if member.late else shared)
+        verdict = engine.apply_late(storage, rules, entrant) if rules and member.late else "go"
         if verdict in _LATE:
             stopped[member.job.key] = _LATE[verdict]
         else:

@@ -9,7 +9,7 @@ from celery_jobs.compression import decompress
 from celery_jobs.errors import UnreadableMessage
 from celery_jobs.execution.outcome import COMPLETED, SKIPPED, Ending, outcome_of
 from celery_jobs.flow.engine import Finished
-from celery_jobs.message import REDELIVERED_PROPERTY, Wire
+from celery_jobs.message import REDELIVERED_PROPERTY, Message
 from celery_jobs.storage import Record
 from celery_jobs.worker.claims import Claims
 
@@ -21,11 +21,11 @@ class StoredMessage(kombu.Message):  # type: ignore[misc]
     def __init__(self, job: Record, claims: Claims, channel: Any = None) -> None:
         self.job, self.claims = job, claims
         try:
-            wire = Wire.unpack(job.message)
+            wire = Message.unpack(job.message)
             if method := wire.headers.pop("compression", None):  # kombu would set no limit.
                 wire = wire._replace(body=decompress(wire.body, method))
         except UnreadableMessage as error:
-            wire, self.damage = Wire(None, None, {}, {}, job.message), error
+            wire, self.damage = Message(None, None, {}, {}, job.message), error
         stored, route = wire.properties.pop("delivery_info", None), dict[str, Any]()
         if not isinstance(stored, dict):
             stored = {"exchange": "", "routing_key": job.queue}

@@ -16,7 +16,7 @@ from celery_jobs import parsing
 from celery_jobs.errors import ConfigurationError
 from celery_jobs.execution.verdicts import Release
 from celery_jobs.flow import engine, membership
-from celery_jobs.flow.transaction import Ledger, coordinator, transact
+from celery_jobs.flow.transaction import Transaction, coordinator, transact
 from celery_jobs.job import Job
 from celery_jobs.publish import buffer, transactions
 from celery_jobs.publish.dispatch import Dispatcher, as_signature
@@ -69,7 +69,7 @@ class Batch:
 
     def _prepare(self, signature: Signature, **options: Any) -> NewJob:
         """A job that is stored later, by whichever worker ends the batch."""
-        pile = buffer.Pile()
+        pile = buffer.DispatchBuffer()
         pile.storage = pile.decided = pile.in_batch = True
         copy = signature.clone([] if signature.immutable else [self.id])
         with buffer.onto(pile):
@@ -106,23 +106,23 @@ class Batch:
     def _store(self, pile: "_Members", callbacks: dict[str, Any], watchdog: NewJob | None) -> None:
         storage, cell = _storage(self._runtime), pile.cell
 
-        def begin(ledger: Ledger) -> None:
+        def begin(transaction: Transaction) -> None:
             state: dict[str, Any] = {
                 "name": self._name,
-                "created_at": ledger.now,
-                "touched": ledger.now,
+                "created_at": transaction.now,
+                "touched": transaction.now,
             }
             state |= {"sealed": False, "cancelled": False, "callbacks": list(callbacks)}
-            ledger.get(cell)
-            ledger.put(cell, state | dict.fromkeys((*membership.COUNTS, "borrowed"), 0))
-            ledger.put(membership.callbacks_of(cell), callbacks or None)
-            ledger.change.jobs += [watchdog] if watchdog else []
+            transaction.get(cell)
+            transaction.put(cell, state | dict.fromkeys((*membership.COUNTS, "borrowed"), 0))
+            transaction.put(membership.callbacks_of(cell), callbacks or None)
+            transaction.change.jobs += [watchdog] if watchdog else []
 
-        def seal(ledger: Ledger) -> None:
-            state = ledger.get(cell)
+        def seal(transaction: Transaction) -> None:
+            state = transaction.get(cell)
             state["sealed"] = True
-            membership.advance(ledger, cell, state)
-            ledger.change.cancel += [watchdog.id] if watchdog else []
+            membership.advance(transaction, cell, state)
+            transaction.change.cancel += [watchdog.id] if watchdog else []
 
         storage.add_member(roll(time.time()), self.id, membership.KEEP_SECONDS)
         chunks, last = (
@@ -140,7 +140,7 @@ class Batch:
             process(self._runtime, 10**9, None, None, True)
 
 
-class _Members(buffer.Pile):
+class _Members(buffer.DispatchBuffer):
     def __init__(self, cell: str) -> None:
         super().__init__()
         self.cell, self.storage, self.queue, self.is_tied = cell, True, "", False
@@ -244,14 +244,14 @@ def _cancel(runtime: Runtime, id: str, only_abandoned: bool) -> bool:
     """Return False where its sender may still be storing it."""
     cell = membership.cell_of(id)
 
-    def decide(ledger: Ledger) -> bool:
-        state = ledger.get(cell)
+    def decide(transaction: Transaction) -> bool:
+        state = transaction.get(cell)
         if not state or "finished_at" in state or (only_abandoned and state["sealed"]):
             return True
-        if only_abandoned and ledger.now - state["touched"] < ABANDONED_SECONDS:
+        if only_abandoned and transaction.now - state["touched"] < ABANDONED_SECONDS:
             return False
         state["cancelled"], state["sealed"] = True, state["sealed"] or only_abandoned
-        membership.advance(ledger, cell, state)
+        membership.advance(transaction, cell, state)
         return True
 
     done = transact(storage := _storage(runtime), decide, [cell])

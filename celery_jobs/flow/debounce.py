@@ -5,8 +5,8 @@ from datetime import timedelta
 from typing import Any
 
 from celery_jobs import parsing
-from celery_jobs.flow.rule import Entrant, KeyFunction, Rule
-from celery_jobs.flow.transaction import Ledger
+from celery_jobs.flow.rule import KeyFunction, Rule, StartRequest
+from celery_jobs.flow.transaction import Transaction
 from celery_jobs.storage import Listable, NewJob, Record
 
 
@@ -29,13 +29,13 @@ class Debounce(Rule):
     def tie(self, cell: str) -> list[Any]:
         return [cell]
 
-    def late_tie(self, entrant: Entrant) -> list[Any]:
+    def late_tie(self, entrant: StartRequest) -> list[Any]:
         return self.tie(entrant.cells[self.kind])
 
     @classmethod
-    def makes_needless(cls, ledger: Ledger, job: Record, tie: list[Any]) -> bool:
+    def makes_needless(cls, transaction: Transaction, job: Record, tie: list[Any]) -> bool:
         """Workers may come to two such jobs in either order, and the later one has to win."""
-        waiting, storage = ledger.get(tie[0]), ledger.storage
+        waiting, storage = transaction.get(tie[0]), transaction.storage
         other = storage.get(waiting) if waiting and isinstance(storage, Listable) else None
         return other is not None and other.key > job.key
 
@@ -43,16 +43,18 @@ class Debounce(Rule):
         return job._replace(state="scheduled", delay=max(job.delay, self.wait))
 
     @classmethod
-    def stored(cls, ledger: Ledger, job: NewJob, tie: list[Any]) -> None:
+    def stored(cls, transaction: Transaction, job: NewJob, tie: list[Any]) -> None:
         # One that is running goes on, but is not retried: that would undo the later one's work.
-        if (earlier := ledger.get(tie[0])) and earlier != job.id:
-            ledger.change.cancel.append(earlier)
-        ledger.put(tie[0], job.id)
+        if (earlier := transaction.get(tie[0])) and earlier != job.id:
+            transaction.change.cancel.append(earlier)
+        transaction.put(tie[0], job.id)
 
     @classmethod
-    def ended(cls, ledger: Ledger, job: Record, tie: list[Any], how: str) -> list[Any] | None:
+    def ended(
+        cls, transaction: Transaction, job: Record, tie: list[Any], how: str
+    ) -> list[Any] | None:
         if how == "waiting":
             return tie
-        if ledger.get(tie[0]) == job.id:
-            ledger.put(tie[0], None)
+        if transaction.get(tie[0]) == job.id:
+            transaction.put(tie[0], None)
         return None

@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from celery_jobs.flow import membership  # noqa: F401  (any job may be a batch's member)
-from celery_jobs.flow.rule import KINDS, Entrant, Refusal, Rule, Ties
+from celery_jobs.flow.rule import KINDS, Refusal, Rule, StartRequest, Ties
 from celery_jobs.flow.rules import Rules
-from celery_jobs.flow.transaction import Ledger, transact
+from celery_jobs.flow.transaction import Transaction, transact
 from celery_jobs.storage import Claim, Coordinator, NewJob, Outcome, Record
 
 #: PostgreSQL takes a lock for each cell, from a table that all its connections share.
@@ -23,10 +23,10 @@ def _rules(ties: Ties) -> Iterator[tuple[type[Rule], list[Any]]]:
     return ((KINDS[kind], tie) for kind, tie in list(ties.items()) if kind in KINDS)
 
 
-def _retie(ledger: Ledger, job: Record, ties: Ties) -> None:
+def _retie(transaction: Transaction, job: Record, ties: Ties) -> None:
     kept = {kind: tie for kind, tie in ties.items() if tie}
-    if (text := json.dumps(kept) if kept else "") != ledger.held[job.claim].ties:
-        ledger.change.ties[job.claim] = text
+    if (text := json.dumps(kept) if kept else "") != transaction.held[job.claim].ties:
+        transaction.change.ties[job.claim] = text
 
 
 # Storing
@@ -35,8 +35,8 @@ def _retie(ledger: Ledger, job: Record, ties: Ties) -> None:
 def store(
     storage: Coordinator,
     jobs: Sequence[NewJob],
-    before: Callable[[Ledger], None] | None = None,
-    after: Callable[[Ledger], None] | None = None,
+    before: Callable[[Transaction], None] | None = None,
+    after: Callable[[Transaction], None] | None = None,
 ) -> dict[str, str]:
     """Return, for each job that was a duplicate, the id of the one that it repeats.
 
@@ -49,13 +49,13 @@ def store(
         part = jobs[start : start + step]
 
         def decide(
-            ledger: Ledger, part: Sequence[NewJob] = part, start: int = start
+            transaction: Transaction, part: Sequence[NewJob] = part, start: int = start
         ) -> dict[str, str]:
             if before and start == 0:
-                before(ledger)
-            found = {job.id: _store_one(ledger, job, parsed[job.ties]) for job in part}
+                before(transaction)
+            found = {job.id: _store_one(transaction, job, parsed[job.ties]) for job in part}
             if after and start + step >= len(jobs):
-                after(ledger)
+                after(transaction)
             return {id: twin for id, twin in found.items() if twin}
 
         cells = [tie[0] for job in part for tie in parsed[job.ties].values()]
@@ -63,14 +63,14 @@ def store(
     return duplicates
 
 
-def _store_one(ledger: Ledger, job: NewJob, ties: Ties) -> str | None:
+def _store_one(transaction: Transaction, job: NewJob, ties: Ties) -> str | None:
     for rule, tie in _rules(ties):
-        if twin := rule.duplicate_of(ledger, tie):
-            rule.repeated(ledger, job, tie)
+        if twin := rule.duplicate_of(transaction, tie):
+            rule.repeated(transaction, job, tie)
             return twin
     for rule, tie in _rules(ties):
-        rule.stored(ledger, job, tie)
-    ledger.change.jobs.append(job)
+        rule.stored(transaction, job, tie)
+    transaction.change.jobs.append(job)
     return None
 
 
@@ -85,7 +85,7 @@ class Verdict(NamedTuple):
 
 
 def admit(
-    storage: Coordinator, rules: Rules | None, entrants: list[Entrant], *, skip_gate: bool
+    storage: Coordinator, rules: Rules | None, entrants: list[StartRequest], *, skip_gate: bool
 ) -> Verdict:
     """Decide whether a job may start. Several entrants are one call of a bulk Job's handler."""
     active = (
@@ -93,24 +93,24 @@ def admit(
     )
     bulk = bool(rules and rules.bulk_size)
 
-    def decide(ledger: Ledger) -> Verdict:
+    def decide(transaction: Transaction) -> Verdict:
         present, dropped = [], []
         for entrant in entrants:
-            if held := ledger.held.get(entrant.job.claim):
+            if held := transaction.held.get(entrant.job.claim):
                 entrant.ties = _ties(held.ties)
-                if held.cancelled or _is_forbidden(ledger, entrant.job.id, entrant.ties):
+                if held.cancelled or _is_forbidden(transaction, entrant.job.id, entrant.ties):
                     dropped.append(entrant.job.claim)
                 else:
                     present.append(entrant)
         if not present:
             return Verdict([], dropped)
         first = present[0]
-        admitted = _pass_limits(ledger, active, present, first.cells["gate"] if bulk else None)
+        admitted = _pass_limits(transaction, active, present, first.cells["gate"] if bulk else None)
         for entrant in present:
             if admitted:
                 for rule, tie in _rules(entrant.ties):
-                    entrant.ties[rule.kind] = rule.started(ledger, entrant.job, tie) or []
-            _retie(ledger, entrant.job, entrant.ties)
+                    entrant.ties[rule.kind] = rule.started(transaction, entrant.job, tie) or []
+            _retie(transaction, entrant.job, entrant.ties)
         return Verdict([entrant.job.claim for entrant in present if admitted], dropped)
 
     names = [cell for kind, cell in entrants[0].cells.items() if kind != "gate"]
@@ -118,17 +118,19 @@ def admit(
     return transact(storage, decide, names, [entrant.job.claim for entrant in entrants])
 
 
-def _is_forbidden(ledger: Ledger, id: str, ties: Ties) -> bool:
-    return any(rule.forbids(ledger, tie) for rule, tie in _rules(ties)) and not any(
-        rule.is_awaited(ledger, id, tie) for rule, tie in _rules(ties)
+def _is_forbidden(transaction: Transaction, id: str, ties: Ties) -> bool:
+    return any(rule.forbids(transaction, tie) for rule, tie in _rules(ties)) and not any(
+        rule.is_awaited(transaction, id, tie) for rule, tie in _rules(ties)
     )
 
 
 def cancel_forbidden(storage: Coordinator, jobs: Sequence[Record]) -> None:
     """Cancel those that a worker would drop, so that they need not wait for their turn."""
 
-    def decide(ledger: Ledger) -> None:
-        ledger.change.cancel += [j.id for j in part if _is_forbidden(ledger, j.id, _ties(j.ties))]
+    def decide(transaction: Transaction) -> None:
+        transaction.change.cancel += [
+            j.id for j in part if _is_forbidden(transaction, j.id, _ties(j.ties))
+        ]
 
     for start in range(0, len(jobs), MAX_CELLS):
         part = jobs[start : start + MAX_CELLS]
@@ -136,59 +138,59 @@ def cancel_forbidden(storage: Coordinator, jobs: Sequence[Record]) -> None:
 
 
 def _pass_limits(
-    ledger: Ledger, rules: list[Rule], group: list[Entrant], stay_in: str | None
+    transaction: Transaction, rules: list[Rule], group: list[StartRequest], stay_in: str | None
 ) -> bool:
     """Check all before charging any. A bulk Job's dispatches stay in one line whatever refuses."""
     first, waits_in = group[0], None
     for rule in rules:
         line = stay_in or first.cells[rule.kind]
-        if refusal := rule.check(ledger, first, line):
-            block(ledger, [entrant.job for entrant in group], line, refusal)
+        if refusal := rule.check(transaction, first, line):
+            block(transaction, [entrant.job for entrant in group], line, refusal)
             waits_in = line
             break
     else:
         for rule in rules:
-            rule.charge(ledger, first)
+            rule.charge(transaction, first)
     came_from = first.job.line
     if came_from and came_from not in (waits_in, stay_in):
         owner = next((rule for rule in rules if first.cells[rule.kind] == came_from), None)
         if owner:
-            owner.call_next(ledger, first, waits_in is None)
+            owner.call_next(transaction, first, waits_in is None)
         else:  # The Job's rules have changed since it lined up.
-            ledger.wake(came_from, first.job.queue, 2)
+            transaction.wake(came_from, first.job.queue, 2)
     return waits_in is None
 
 
-def block(ledger: Ledger, jobs: Sequence[Record], line: str, refusal: Refusal) -> None:
-    ledger.change.outcomes += [Outcome(job.claim, "block", line=line) for job in jobs]
+def block(transaction: Transaction, jobs: Sequence[Record], line: str, refusal: Refusal) -> None:
+    transaction.change.outcomes += [Outcome(job.claim, "block", line=line) for job in jobs]
     if refusal.delay is not None:
-        ledger.wake(line, jobs[0].queue, 1, refusal.delay)
+        transaction.wake(line, jobs[0].queue, 1, refusal.delay)
 
 
-def tie_late(storage: Coordinator, rules: Rules, entrant: Entrant) -> str:
+def apply_late(storage: Coordinator, rules: Rules, entrant: StartRequest) -> str:
     """For a job whose sender did not know its rules: do what its dispatch would have done.
 
     Return "duplicate", "waiting" (it is back in the storage) or "go".
     """
     job = entrant.job
 
-    def decide(ledger: Ledger) -> str:
-        held = ledger.held.get(job.claim)
+    def decide(transaction: Transaction) -> str:
+        held = transaction.held.get(job.claim)
         if not held:
             return "waiting"
         ties = _ties(held.ties)
         late = {r.kind: t for r in rules.rules if r.kind not in ties and (t := r.late_tie(entrant))}
         new = NewJob(job.id, job.name, job.queue, job.priority, b"", ties=held.ties)
-        if any(rule.makes_needless(ledger, job, tie) for rule, tie in _rules(late)):
+        if any(rule.makes_needless(transaction, job, tie) for rule, tie in _rules(late)):
             return "duplicate"
         for rule, tie in _rules(late):
-            rule.stored(ledger, new, tie)
-        _retie(ledger, job, ties | late)
+            rule.stored(transaction, new, tie)
+        _retie(transaction, job, ties | late)
         wait = max(
             (rule.prepare(new).delay for rule in rules.rules if rule.kind in late), default=0
         )
-        if (left := job.created_at + wait - ledger.now) > 0 and wait:
-            ledger.change.outcomes.append(Outcome(job.claim, "release", delay=left))
+        if (left := job.created_at + wait - transaction.now) > 0 and wait:
+            transaction.change.outcomes.append(Outcome(job.claim, "release", delay=left))
             return "waiting"
         return "go"
 
@@ -210,21 +212,21 @@ class Finished(NamedTuple):
 def finish(storage: Coordinator, finished: Sequence[Finished]) -> None:
     """Store the outcomes in one write with all that the jobs' ties call for."""
 
-    def decide(ledger: Ledger) -> None:
+    def decide(transaction: Transaction) -> None:
         held = [
-            (one, _ties(ledger.held[one.job.claim].ties))
+            (one, _ties(transaction.held[one.job.claim].ties))
             for one in part
-            if one.job.claim in ledger.held
+            if one.job.claim in transaction.held
         ]
-        ledger.load(tie[0] for _, ties in held for tie in ties.values())
+        transaction.load(tie[0] for _, ties in held for tie in ties.values())
         for (job, outcome, how, admitted), ties in held:
             for rule, tie in _rules(ties):
-                ties[rule.kind] = rule.ended(ledger, job, tie, how) or []
+                ties[rule.kind] = rule.ended(transaction, job, tie, how) or []
             if outcome.action != "complete":
-                _retie(ledger, job, ties)
+                _retie(transaction, job, ties)
             if job.line and not admitted:
-                ledger.wake(job.line, job.queue)
-            ledger.change.outcomes.append(outcome)
+                transaction.wake(job.line, job.queue)
+            transaction.change.outcomes.append(outcome)
 
     for start in range(0, len(finished), MAX_CELLS):
         part = finished[start : start + MAX_CELLS]

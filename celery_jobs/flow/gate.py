@@ -4,8 +4,8 @@ from typing import Any
 
 from celery_jobs import parsing
 from celery_jobs.errors import ConfigurationError
-from celery_jobs.flow.rule import Entrant, Refusal, Rule
-from celery_jobs.flow.transaction import Ledger
+from celery_jobs.flow.rule import Refusal, Rule, StartRequest
+from celery_jobs.flow.transaction import Transaction
 
 MAX_MINIMUM_COUNT = 10_000
 #: How far down the line to look for a job of the open run.
@@ -39,34 +39,40 @@ class Gate(Rule):
         """Then it is only the line in which a bulk Job's dispatches find each other."""
         return self.minimum == 1 and not self.interval
 
-    def _cell(self, entrant: Entrant) -> str:
+    def _cell(self, entrant: StartRequest) -> str:
         return f"{entrant.cells[self.kind]}:{entrant.job.queue}"
 
-    def opened_at(self, ledger: Ledger, entrant: Entrant) -> float:
-        return float((ledger.peek(self._cell(entrant)) or [0.0])[0])
+    def opened_at(self, transaction: Transaction, entrant: StartRequest) -> float:
+        return float((transaction.peek(self._cell(entrant)) or [0.0])[0])
 
-    def check(self, ledger: Ledger, entrant: Entrant, line: str) -> Refusal | None:
-        return self.check_group(ledger, entrant, [entrant.job.available_at])
+    def check(self, transaction: Transaction, entrant: StartRequest, line: str) -> Refusal | None:
+        return self.check_group(transaction, entrant, [entrant.job.available_at])
 
-    def check_group(self, ledger: Ledger, entrant: Entrant, due: list[float]) -> Refusal | None:
+    def check_group(
+        self, transaction: Transaction, entrant: StartRequest, due: list[float]
+    ) -> Refusal | None:
         """`due` is when each job in hand fell due."""
         job, cell = entrant.job, self._cell(entrant)
-        if self.is_always_open or min(due) <= (opened := self.opened_at(ledger, entrant)):
+        if self.is_always_open or min(due) <= (opened := self.opened_at(transaction, entrant)):
             return None
-        ledger.get(cell)
+        transaction.get(cell)
         line = entrant.cells[self.kind]
-        due = due + ledger.storage.peek(line, job.queue, max(self.minimum, LOOK_AHEAD))
+        due = due + transaction.storage.peek_wait_queue(
+            line, job.queue, max(self.minimum, LOOK_AHEAD)
+        )
         if min(due) <= opened:
             return None  # It came late but stands first, and would hold up the rest of the run.
-        waits = [opened + self.interval - ledger.now]
+        waits = [opened + self.interval - transaction.now]
         if len(due) < self.minimum and not job.errors:  # A retry has been counted once.
-            waits.append(min(due) + self.max_wait - ledger.now if self.max_wait else float("inf"))
+            waits.append(
+                min(due) + self.max_wait - transaction.now if self.max_wait else float("inf")
+            )
         if (wait := max(waits)) <= 0:
-            ledger.put(cell, [ledger.now], self.interval + KEEP_SECONDS)
+            transaction.put(cell, [transaction.now], self.interval + KEEP_SECONDS)
             return None
         # Two jobs that arrive together must not each count without the other.
-        ledger.put(cell, [opened, job.token], self.interval + KEEP_SECONDS)
+        transaction.put(cell, [opened, job.token], self.interval + KEEP_SECONDS)
         return Refusal(None if wait == float("inf") else wait)
 
-    def call_next(self, ledger: Ledger, entrant: Entrant, admitted: bool) -> None:
-        ledger.wake(entrant.cells[self.kind], entrant.job.queue, 8 if admitted else 1)
+    def call_next(self, transaction: Transaction, entrant: StartRequest, admitted: bool) -> None:
+        transaction.wake(entrant.cells[self.kind], entrant.job.queue, 8 if admitted else 1)

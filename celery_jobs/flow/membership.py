@@ -6,7 +6,7 @@ from functools import lru_cache
 from typing import Any
 
 from celery_jobs.flow.rule import Rule
-from celery_jobs.flow.transaction import Ledger
+from celery_jobs.flow.transaction import Transaction
 from celery_jobs.storage import NewJob, Record
 
 #: How long a finished batch can be looked up, and its failed members can still complete it.
@@ -49,52 +49,56 @@ class Membership(Rule):
     kind = "batch"
 
     @classmethod
-    def stored(cls, ledger: Ledger, job: NewJob, tie: list[Any]) -> None:
-        if state := ledger.get(tie[0]):
+    def stored(cls, transaction: Transaction, job: NewJob, tie: list[Any]) -> None:
+        if state := transaction.get(tie[0]):
             state["total"] += 1
-            state["touched"] = ledger.now
-            ledger.put(tie[0], state)
+            state["touched"] = transaction.now
+            transaction.put(tie[0], state)
 
     @classmethod
-    def forbids(cls, ledger: Ledger, tie: list[Any]) -> bool:
+    def forbids(cls, transaction: Transaction, tie: list[Any]) -> bool:
         """A failed member runs when someone retries it, whatever has become of its batch."""
-        return len(tie) == 1 and bool((ledger.peek(tie[0]) or {}).get("cancelled"))
+        return len(tie) == 1 and bool((transaction.peek(tie[0]) or {}).get("cancelled"))
 
     @classmethod
-    def ended(cls, ledger: Ledger, job: Record, tie: list[Any], how: str) -> list[Any] | None:
-        if how == "waiting" or not (state := ledger.get(tie[0])):
+    def ended(
+        cls, transaction: Transaction, job: Record, tie: list[Any], how: str
+    ) -> list[Any] | None:
+        if how == "waiting" or not (state := transaction.get(tie[0])):
             return tie
         state["failed"] -= len(tie) > 1
         state[{"completed": "succeeded"}.get(how, how)] += 1
-        advance(ledger, tie[0], state)
+        advance(transaction, tie[0], state)
         return [tie[0], "failed"] if how == "failed" else None
 
 
-def borrow(ledger: Ledger, job: NewJob, cell: str) -> None:
+def borrow(transaction: Transaction, job: NewJob, cell: str) -> None:
     """Count a job that is not the batch's own, and that cancelling the batch leaves alone."""
-    Membership.stored(ledger, job, [cell])
-    if state := ledger.get(cell):
+    Membership.stored(transaction, job, [cell])
+    if state := transaction.get(cell):
         state["borrowed"] += 1
 
 
-def count_as_failed(ledger: Ledger, job: NewJob, cell: str) -> None:
-    Membership.stored(ledger, job, [cell])
-    if state := ledger.get(cell):
+def count_as_failed(transaction: Transaction, job: NewJob, cell: str) -> None:
+    Membership.stored(transaction, job, [cell])
+    if state := transaction.get(cell):
         state["failed"] += 1
 
 
-def is_cancelled(ledger: Ledger, cell: str | None) -> bool:
-    return bool(cell and (ledger.get(cell) or {}).get("cancelled"))
+def is_cancelled(transaction: Transaction, cell: str | None) -> bool:
+    return bool(cell and (transaction.get(cell) or {}).get("cancelled"))
 
 
-def borrowed_ended(ledger: Ledger, job: Record, tie: list[Any], how: str) -> list[Any] | None:
-    if not (state := ledger.get(tie[0])) or state["cancelled"]:
+def borrowed_ended(
+    transaction: Transaction, job: Record, tie: list[Any], how: str
+) -> list[Any] | None:
+    if not (state := transaction.get(tie[0])) or state["cancelled"]:
         return None
     state["borrowed"] -= len(tie) == 1
-    return Membership.ended(ledger, job, tie, how)
+    return Membership.ended(transaction, job, tie, how)
 
 
-def advance(ledger: Ledger, cell: str, state: dict[str, Any]) -> None:
+def advance(transaction: Transaction, cell: str, state: dict[str, Any]) -> None:
     """Save the state, and store each callback whose time has come. Each is stored once."""
     if state["cancelled"]:
         state["dropped"], state["borrowed"] = state["dropped"] + state["borrowed"], 0
@@ -107,13 +111,13 @@ def advance(ledger: Ledger, cell: str, state: dict[str, Any]) -> None:
     }
     now_due = [name for name in due if due[name] and name in state["callbacks"]]
     if finished:
-        state["finished_at"] = ledger.now
+        state["finished_at"] = transaction.now
     ttl = KEEP_SECONDS if finished else None
     if now_due or finished:
-        callbacks = ledger.get(callbacks_of(cell)) or {}
+        callbacks = transaction.get(callbacks_of(cell)) or {}
         for name in now_due:
             state["callbacks"].remove(name)
             if name in callbacks:
-                ledger.change.jobs.append(unpack(callbacks.pop(name)))
-        ledger.put(callbacks_of(cell), callbacks or None, ttl)
-    ledger.put(cell, state, ttl)
+                transaction.change.jobs.append(unpack(callbacks.pop(name)))
+        transaction.put(callbacks_of(cell), callbacks or None, ttl)
+    transaction.put(cell, state, ttl)

@@ -12,7 +12,7 @@ from celery_jobs.definition.arguments.conversion import encode_other
 from celery_jobs.encryption import envelope
 from celery_jobs.encryption.keys import Keyring
 from celery_jobs.errors import ConfigurationError
-from celery_jobs.flow.transaction import Ledger, transact
+from celery_jobs.flow.transaction import Transaction, transact
 from celery_jobs.storage import Coordinator
 
 #: Whose job it is, such as which tenant's: its `jobs_scope_headers`, with their values.
@@ -28,8 +28,8 @@ def load_salt(storage: Coordinator, keyring: Keyring) -> bytes:
     if not keyring:
         return b""
 
-    def find_or_make(ledger: Ledger) -> bytes:
-        sealed = ledger.get(SALT_CELL) or {}
+    def find_or_make(transaction: Transaction) -> bytes:
+        sealed = transaction.get(SALT_CELL) or {}
         known = [text for key_id in keyring.ids if (text := sealed.get(key_id.hex()))]
         salt = (
             envelope.unseal_text(keyring, known[0], (SALT_CELL, ""))[1] if known else os.urandom(32)
@@ -39,7 +39,7 @@ def load_salt(storage: Coordinator, keyring: Keyring) -> bytes:
                 sealed.setdefault(
                     key_id.hex(), envelope.seal_text(keyring.only(key_id), _LABEL, salt)
                 )
-            ledger.put(SALT_CELL, sealed)
+            transaction.put(SALT_CELL, sealed)
         return salt
 
     return transact(storage, find_or_make, [SALT_CELL])
@@ -50,7 +50,7 @@ def scope_of(headers: Mapping[str, Any], names: Iterable[str]) -> Scope:
     return tuple((name, str(value)) for name in names if (value := headers.get(name)) is not None)
 
 
-def cell_name(kind: str, owner: str, key: Any, salt: bytes, scope: Scope = ()) -> str:
+def state_key(kind: str, owner: str, key: Any, salt: bytes, scope: Scope = ()) -> str:
     try:
         plain = msgspec.to_builtins(key, enc_hook=encode_other, str_keys=True, order="sorted")
         text = json.dumps([owner, plain, *scope], sort_keys=True)

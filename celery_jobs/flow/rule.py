@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
 
 from celery_jobs.errors import ConfigurationError
-from celery_jobs.flow.transaction import Ledger
+from celery_jobs.flow.transaction import Transaction
 from celery_jobs.storage import NewJob, Record
 
 KeyFunction = Callable[..., Any]
@@ -20,7 +20,7 @@ KINDS: dict[str, type["Rule"]] = {}
 
 
 @dataclass
-class Entrant:
+class StartRequest:
     """A claimed job that wants to start."""
 
     job: Record
@@ -69,58 +69,60 @@ class Rule:
         return job
 
     @classmethod
-    def duplicate_of(cls, ledger: Ledger, tie: list[Any]) -> str | None:
+    def duplicate_of(cls, transaction: Transaction, tie: list[Any]) -> str | None:
         """The id of a job that makes the new one needless."""
         return None
 
     @classmethod
-    def repeated(cls, ledger: Ledger, job: NewJob, tie: list[Any]) -> None:
+    def repeated(cls, transaction: Transaction, job: NewJob, tie: list[Any]) -> None:
         """The new job is a duplicate, and is not stored."""
 
     @classmethod
-    def stored(cls, ledger: Ledger, job: NewJob, tie: list[Any]) -> None:
+    def stored(cls, transaction: Transaction, job: NewJob, tie: list[Any]) -> None:
         pass
 
     # Before an attempt
 
-    def late_tie(self, entrant: Entrant) -> list[Any] | None:
+    def late_tie(self, entrant: StartRequest) -> list[Any] | None:
         """The tie for a job whose sender did not know of this rule."""
         return None
 
     @classmethod
-    def makes_needless(cls, ledger: Ledger, job: Record, tie: list[Any]) -> bool:
+    def makes_needless(cls, transaction: Transaction, job: Record, tie: list[Any]) -> bool:
         """As `duplicate_of`, for a job that gets its tie late."""
-        return bool(cls.duplicate_of(ledger, tie))
+        return bool(cls.duplicate_of(transaction, tie))
 
     @classmethod
-    def forbids(cls, ledger: Ledger, tie: list[Any]) -> bool:
+    def forbids(cls, transaction: Transaction, tie: list[Any]) -> bool:
         """Whether the job is to be dropped unrun."""
         return False
 
     @classmethod
-    def is_awaited(cls, ledger: Ledger, id: str, tie: list[Any]) -> bool:
+    def is_awaited(cls, transaction: Transaction, id: str, tie: list[Any]) -> bool:
         """Whether others rely on the job, which outranks `forbids`."""
         return False
 
-    def check(self, ledger: Ledger, entrant: Entrant, line: str) -> Refusal | None:
+    def check(self, transaction: Transaction, entrant: StartRequest, line: str) -> Refusal | None:
         """Charge nothing yet: another rule may refuse. If refused, the job waits in `line`."""
         return None
 
-    def charge(self, ledger: Ledger, entrant: Entrant) -> None:
+    def charge(self, transaction: Transaction, entrant: StartRequest) -> None:
         pass
 
-    def call_next(self, ledger: Ledger, entrant: Entrant, admitted: bool) -> None:
+    def call_next(self, transaction: Transaction, entrant: StartRequest, admitted: bool) -> None:
         """The job is leaving this rule's line. See to it that the others in it get their turn."""
-        ledger.wake(entrant.cells[self.kind], entrant.job.queue)
+        transaction.wake(entrant.cells[self.kind], entrant.job.queue)
 
     @classmethod
-    def started(cls, ledger: Ledger, job: Record, tie: list[Any]) -> list[Any] | None:
+    def started(cls, transaction: Transaction, job: Record, tie: list[Any]) -> list[Any] | None:
         """Return the tie to keep."""
         return tie
 
     # After an attempt
 
     @classmethod
-    def ended(cls, ledger: Ledger, job: Record, tie: list[Any], how: str) -> list[Any] | None:
+    def ended(
+        cls, transaction: Transaction, job: Record, tie: list[Any], how: str
+    ) -> list[Any] | None:
         """`how` is "completed", "dropped", "failed" or "waiting". Return the tie to keep."""
         return tie

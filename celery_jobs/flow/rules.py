@@ -14,7 +14,7 @@ from celery_jobs.errors import ConfigurationError
 from celery_jobs.flow.concurrency import Concurrency
 from celery_jobs.flow.debounce import Debounce
 from celery_jobs.flow.gate import Gate
-from celery_jobs.flow.names import Scope, cell_name
+from celery_jobs.flow.names import Scope, state_key
 from celery_jobs.flow.rule import Rule
 from celery_jobs.flow.throttle import Throttle
 from celery_jobs.flow.unique import Unique
@@ -58,7 +58,7 @@ class Rules:
         return cls((*filter(None, [gate]), *rules), size, gate) if gate or rules else None
 
     @cached_property
-    def can_tie(self) -> bool:
+    def takes_locks(self) -> bool:
         return any(rule.ties for rule in self.rules)
 
     @property
@@ -82,7 +82,7 @@ class Rules:
                 bound.apply_defaults()
                 args, kwargs, named = bound.args, bound.kwargs, dict(bound.arguments)
         return {
-            rule.kind: cell_name(
+            rule.kind: state_key(
                 rule.kind,
                 rule.name or task.name,
                 _key(task, rule, args, kwargs, named),

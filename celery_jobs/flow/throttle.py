@@ -4,8 +4,8 @@ import math
 from datetime import timedelta
 
 from celery_jobs import parsing
-from celery_jobs.flow.rule import Entrant, KeyFunction, Refusal, Rule
-from celery_jobs.flow.transaction import Ledger
+from celery_jobs.flow.rule import KeyFunction, Refusal, Rule, StartRequest
+from celery_jobs.flow.transaction import Transaction
 
 #: Starts are counted in this many slices of the window, which keeps the cell small.
 SLICES = 100
@@ -30,33 +30,35 @@ class Throttle(Rule):
         self.name = None if name is None else parsing.label("Throttle's name", name)
         self._check_key()
 
-    def _window(self, ledger: Ledger, entrant: Entrant) -> list[list[float]]:
+    def _window(self, transaction: Transaction, entrant: StartRequest) -> list[list[float]]:
         """[when they stop counting, how many starts], oldest first."""
-        slices = ledger.get(entrant.cells[self.kind]) or ()
-        return [one for one in slices if one[0] > ledger.now]
+        slices = transaction.get(entrant.cells[self.kind]) or ()
+        return [one for one in slices if one[0] > transaction.now]
 
-    def _room(self, ledger: Ledger, entrant: Entrant) -> tuple[int, float]:
+    def _room(self, transaction: Transaction, entrant: StartRequest) -> tuple[int, float]:
         """How many may start now, and if none, the wait until one may."""
-        window = self._window(ledger, entrant)
+        window = self._window(transaction, entrant)
         room = self.limit - int(sum(starts for _, starts in window))
-        return room, 0.0 if room > 0 else window[0][0] - ledger.now
+        return room, 0.0 if room > 0 else window[0][0] - transaction.now
 
-    def check(self, ledger: Ledger, entrant: Entrant, line: str) -> Refusal | None:
-        room, wait = self._room(ledger, entrant)
+    def check(self, transaction: Transaction, entrant: StartRequest, line: str) -> Refusal | None:
+        room, wait = self._room(transaction, entrant)
         return None if room > 0 else Refusal(wait)
 
-    def charge(self, ledger: Ledger, entrant: Entrant) -> None:
-        window, step = self._window(ledger, entrant), self.per / SLICES
-        ends = math.ceil((ledger.now + self.per) / step) * step
+    def charge(self, transaction: Transaction, entrant: StartRequest) -> None:
+        window, step = self._window(transaction, entrant), self.per / SLICES
+        ends = math.ceil((transaction.now + self.per) / step) * step
         if window and window[-1][0] >= ends:
             window[-1][1] += 1
         else:
             window.append([ends, 1])
-        ledger.put(entrant.cells[self.kind], window, window[-1][0] - ledger.now + 1)
+        transaction.put(entrant.cells[self.kind], window, window[-1][0] - transaction.now + 1)
 
-    def call_next(self, ledger: Ledger, entrant: Entrant, admitted: bool) -> None:
-        room, wait = self._room(ledger, entrant)
+    def call_next(self, transaction: Transaction, entrant: StartRequest, admitted: bool) -> None:
+        room, wait = self._room(transaction, entrant)
         if not admitted:
             # Another rule stops it. At full speed, the whole line would follow it there and back.
             room, wait = 1, max(wait, self.per / self.limit)
-        ledger.wake(entrant.cells[self.kind], entrant.job.queue, min(max(room, 1), MAX_WOKEN), wait)
+        transaction.wake(
+            entrant.cells[self.kind], entrant.job.queue, min(max(room, 1), MAX_WOKEN), wait
+        )

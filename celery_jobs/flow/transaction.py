@@ -22,18 +22,18 @@ def coordinator(storage: object, feature: str) -> Coordinator:
     )
 
 
-class Ledger:
+class Transaction:
     """One round. Values are JSON."""
 
     def __init__(self, storage: Coordinator, names: Sequence[str], claims: Sequence[Claim]) -> None:
         self.storage = storage
-        self.now, self._seen, self.held = storage.look(names, claims)
+        self.now, self._seen, self.held = storage.snapshot(names, claims)
         self.change = Change(claims=list(self.held))
         self._values: dict[str, Any] = {}
 
     def load(self, names: Iterable[str]) -> None:
         if missing := [name for name in dict.fromkeys(names) if name not in self._seen]:
-            self._seen |= self.storage.look(missing).values
+            self._seen |= self.storage.snapshot(missing).values
 
     def peek(self, name: str) -> Any:
         """A value that the write does not depend on."""
@@ -73,16 +73,16 @@ class Ledger:
 
 def transact(
     storage: Coordinator,
-    decide: Callable[[Ledger], T],
+    decide: Callable[[Transaction], T],
     names: Iterable[str] = (),
     claims: Sequence[Claim] = (),
 ) -> T:
     """Run `decide` until its write goes through. `names` are fetched ahead, to save round trips."""
     wanted = list(dict.fromkeys(names))
     for round in range(MAX_ROUNDS):
-        ledger = Ledger(storage, wanted, claims)
-        result = decide(ledger)
-        if ledger.commit():
+        transaction = Transaction(storage, wanted, claims)
+        result = decide(transaction)
+        if transaction.commit():
             return result
         time.sleep(random.uniform(0, min(0.02, 0.0002 * 2**round)))
     raise QueueUnavailable("Too many processes are changing the same flow rule's state at once")

@@ -7,9 +7,9 @@ from typing import Any, Literal
 from celery_jobs import parsing, timing
 from celery_jobs.errors import ConfigurationError
 from celery_jobs.flow import membership
-from celery_jobs.flow.rule import Entrant, KeyFunction, Rule
-from celery_jobs.flow.transaction import Ledger
-from celery_jobs.message import Wire
+from celery_jobs.flow.rule import KeyFunction, Rule, StartRequest
+from celery_jobs.flow.transaction import Transaction
+from celery_jobs.message import Message
 from celery_jobs.storage import Listable, NewJob, Record
 
 #: Stands among the batches that have joined a job, for a duplicate that was in no batch.
@@ -44,84 +44,88 @@ class Unique(Rule):
     def tie(self, cell: str) -> list[Any]:
         return [cell, self.until, self.period]
 
-    def late_tie(self, entrant: Entrant) -> list[Any]:
+    def late_tie(self, entrant: StartRequest) -> list[Any]:
         return self.tie(entrant.cells[self.kind])
 
     @classmethod
-    def duplicate_of(cls, ledger: Ledger, tie: list[Any]) -> str | None:
-        holder = ledger.get(tie[0])
-        return holder["id"] if holder and not _may_never_run(ledger, holder) else None
+    def duplicate_of(cls, transaction: Transaction, tie: list[Any]) -> str | None:
+        holder = transaction.get(tie[0])
+        return holder["id"] if holder and not _may_never_run(transaction, holder) else None
 
     @classmethod
-    def stored(cls, ledger: Ledger, job: NewJob, tie: list[Any]) -> None:
+    def stored(cls, transaction: Transaction, job: NewJob, tie: list[Any]) -> None:
         # Batches that wait for a job that will never run have this one instead.
-        joined = (ledger.get(tie[0]) or {}).get("joined", [])
-        holder = {"id": job.id, "until": ledger.now + tie[2], "joined": joined}
-        ledger.put(tie[0], holder | {"batch": membership.batch_of(job)})
+        joined = (transaction.get(tie[0]) or {}).get("joined", [])
+        holder = {"id": job.id, "until": transaction.now + tie[2], "joined": joined}
+        transaction.put(tie[0], holder | {"batch": membership.batch_of(job)})
 
     @classmethod
-    def repeated(cls, ledger: Ledger, job: NewJob, tie: list[Any]) -> None:
+    def repeated(cls, transaction: Transaction, job: NewJob, tie: list[Any]) -> None:
         """A batch that was to have the duplicate waits for the job that it repeats."""
-        holder, batch = ledger.get(tie[0]), membership.batch_of(job)
+        holder, batch = transaction.get(tie[0]), membership.batch_of(job)
         if batch == holder["batch"]:
             return
         if "joined" not in holder:  # Only its period is left.
-            twin = _stored(ledger, holder["id"]) if batch else None
+            twin = _stored(transaction, holder["id"]) if batch else None
             if batch and twin and twin.state == "failed":
-                membership.count_as_failed(ledger, job, batch)
+                membership.count_as_failed(transaction, job, batch)
         elif (batch or _SENDER) not in holder["joined"]:
             if batch:
-                membership.borrow(ledger, job, batch)
-            ledger.put(tie[0], holder | {"joined": [*holder["joined"], batch or _SENDER]})
+                membership.borrow(transaction, job, batch)
+            transaction.put(tie[0], holder | {"joined": [*holder["joined"], batch or _SENDER]})
 
     @classmethod
-    def is_awaited(cls, ledger: Ledger, id: str, tie: list[Any]) -> bool:
-        holder = ledger.get(tie[0]) or {}
+    def is_awaited(cls, transaction: Transaction, id: str, tie: list[Any]) -> bool:
+        holder = transaction.get(tie[0]) or {}
         joined = holder.get("joined", []) if holder.get("id") == id else []
-        return _someone_waits(ledger, [*joined, *(one[0] for one in tie[3:])])
+        return _someone_waits(transaction, [*joined, *(one[0] for one in tie[3:])])
 
     @classmethod
-    def started(cls, ledger: Ledger, job: Record, tie: list[Any]) -> list[Any] | None:
+    def started(cls, transaction: Transaction, job: Record, tie: list[Any]) -> list[Any] | None:
         if tie[1] != "started":
             return tie
-        tie = cls._let_go(ledger, job, tie, dropped=False)
+        tie = cls._let_go(transaction, job, tie, dropped=False)
         return tie if tie[3:] else None
 
     @classmethod
-    def ended(cls, ledger: Ledger, job: Record, tie: list[Any], how: str) -> list[Any] | None:
+    def ended(
+        cls, transaction: Transaction, job: Record, tie: list[Any], how: str
+    ) -> list[Any] | None:
         if how == "waiting":
             return tie
-        tie = cls._let_go(ledger, job, tie, dropped=how == "dropped")
-        kept = [new for one in tie[3:] if (new := membership.borrowed_ended(ledger, job, one, how))]
+        tie = cls._let_go(transaction, job, tie, dropped=how == "dropped")
+        kept = [
+            new for one in tie[3:] if (new := membership.borrowed_ended(transaction, job, one, how))
+        ]
         return [*tie[:3], *kept] if kept else None
 
     @staticmethod
-    def _let_go(ledger: Ledger, job: Record, tie: list[Any], dropped: bool) -> list[Any]:
+    def _let_go(transaction: Transaction, job: Record, tie: list[Any], dropped: bool) -> list[Any]:
         """Free the cell. The batches that have joined the job move to the end of its tie."""
-        holder = ledger.get(tie[0])
+        holder = transaction.get(tie[0])
         if not holder or holder["id"] != job.id:
             return tie
-        left, joined = holder["until"] - ledger.now, holder.pop("joined", [])
-        ledger.put(tie[0], holder if left > 0 and not dropped else None, left)
+        left, joined = holder["until"] - transaction.now, holder.pop("joined", [])
+        transaction.put(tie[0], holder if left > 0 and not dropped else None, left)
         return [*tie, *([batch] for batch in joined)]
 
 
-def _stored(ledger: Ledger, id: str) -> Record | None:
-    return ledger.storage.get(id) if isinstance(ledger.storage, Listable) else None
+def _stored(transaction: Transaction, id: str) -> Record | None:
+    return transaction.storage.get(id) if isinstance(transaction.storage, Listable) else None
 
 
-def _someone_waits(ledger: Ledger, joined: list[str]) -> bool:
-    return any(one == _SENDER or not membership.is_cancelled(ledger, one) for one in joined)
+def _someone_waits(transaction: Transaction, joined: list[str]) -> bool:
+    return any(one == _SENDER or not membership.is_cancelled(transaction, one) for one in joined)
 
 
-def _may_never_run(ledger: Ledger, holder: dict[str, Any]) -> bool:
+def _may_never_run(transaction: Transaction, holder: dict[str, Any]) -> bool:
     """A cancelled or expired job keeps its cell until a worker comes to drop it."""
-    job = _stored(ledger, holder["id"])
+    job = _stored(transaction, holder["id"])
     if job is None or job.state == "failed":
         return False
     if job.cancelled:
         return True
-    waited_for = _someone_waits(ledger, holder.get("joined", []))
-    if not waited_for and membership.is_cancelled(ledger, holder["batch"]):
+    waited_for = _someone_waits(transaction, holder.get("joined", []))
+    if not waited_for and membership.is_cancelled(transaction, holder["batch"]):
         return True
-    return job.state != "running" and timing.has_expired(Wire.unpack(job.message).headers)
+    return job.state != "running" and timing.has_expired(Message.unpack(job.message).headers)

@@ -53,7 +53,7 @@ class Publishing(AMQP):  # type: ignore[misc]
 
     def _is_ours(self, task: Any) -> bool:
         """Whether the message goes through the outbox, not straight to the broker."""
-        pile = buffer.current_pile()
+        pile = buffer.current_buffer()
         held_back = bool(pile and (pile.on_commit or pile.storage))
         return self.runtime.broker is Broker.STORAGE or held_back or is_job(task)
 

@@ -28,7 +28,7 @@ class Target(Protocol):
     def push(self, jobs: Sequence[NewJob]) -> None: ...
 
 
-class Pile:
+class DispatchBuffer:
     """Jobs that are kept back. All but the last chunk wait in a temporary file with no name."""
 
     def __init__(self) -> None:
@@ -77,7 +77,7 @@ class Pile:
                     yield target, list(map(NewJob._make, pickle.load(self._file)))
         yield from self._last.items()
 
-    def move_to(self, other: "Pile") -> None:
+    def move_to(self, other: "DispatchBuffer") -> None:
         other.chosen_ids |= self.chosen_ids
         for target, chunk in self.chunks():
             for job in chunk:
@@ -100,8 +100,8 @@ class Pile:
             self.store()
 
 
-_pile: ContextVar[Pile | None] = ContextVar("celery_jobs.pile", default=None)
-current_pile = _pile.get
+_pile: ContextVar[DispatchBuffer | None] = ContextVar("celery_jobs.pile", default=None)
+current_buffer = _pile.get
 
 
 def put(runtime: Runtime, target: Target, job: NewJob) -> None:
@@ -142,7 +142,7 @@ def push(runtime: Runtime, target: Target, jobs: Sequence[NewJob]) -> dict[str, 
 
 
 @contextmanager
-def onto(pile: Pile | None) -> Iterator[None]:
+def onto(pile: DispatchBuffer | None) -> Iterator[None]:
     token = _pile.set(pile)
     try:
         yield
@@ -151,7 +151,7 @@ def onto(pile: Pile | None) -> Iterator[None]:
 
 
 @contextmanager
-def gathered() -> Iterator[Pile]:
+def gathered() -> Iterator[DispatchBuffer]:
     """Store the block's jobs in few writes once it has ended, and none of them if it raises.
 
     Inside another such block, they join that one's.
@@ -159,12 +159,12 @@ def gathered() -> Iterator[Pile]:
     if outer := _pile.get():
         yield outer
         return
-    with onto(pile := Pile()):
+    with onto(pile := DispatchBuffer()):
         yield pile
     pile.close()
 
 
-class _Capture(Pile):
+class _Capture(DispatchBuffer):
     def __init__(self, attempt: Attempt) -> None:
         super().__init__()
         self._attempt, self.storage, self.decided = attempt, True, True

@@ -17,7 +17,7 @@ from celery_jobs.message import (
     MAX_ATTEMPTS_PROPERTY,
     PRIORITY_PROPERTY,
     RULES_PROPERTY,
-    Wire,
+    Message,
     unusual_headers,
 )
 from celery_jobs.plugin import CONTENT_TYPE
@@ -47,7 +47,7 @@ def serialize(
     secret: bool,
     limited: bool = True,
     sealed: str | None = None,
-) -> Wire:
+) -> Message:
     """`sealed` is the copy of the headers for the envelope, where the caller has it ready."""
     settings, name = runtime.settings, headers["task"]
     content_type, encoding, data = codec.dumps(body, format)
@@ -65,7 +65,7 @@ def serialize(
         content_type, encoding = CONTENT_TYPE, "binary"
     elif method:
         headers["compression"] = method
-    return Wire(content_type, encoding, headers, {}, data)
+    return Message(content_type, encoding, headers, {}, data)
 
 
 def seal_headers(id: str, headers: dict[str, Any], canvas: Any) -> str | None:
@@ -82,10 +82,10 @@ def seal_headers(id: str, headers: dict[str, Any], canvas: Any) -> str | None:
 
 
 def send_plain(
-    runtime: Runtime, wire: Wire, exchange: str, key: str, properties: dict[str, Any]
+    runtime: Runtime, wire: Message, exchange: str, key: str, properties: dict[str, Any]
 ) -> bool:
     """Return False where the task is to go to the broker as Celery would send it."""
-    pile, beside = buffer.current_pile(), runtime.broker is not Broker.STORAGE
+    pile, beside = buffer.current_buffer(), runtime.broker is not Broker.STORAGE
     priority = properties.pop(PRIORITY_PROPERTY, properties.get("priority")) or 0
     priority = parsing.integer("priority", priority, -MAX_PRIORITY, MAX_PRIORITY)
     wire = wire.routed(exchange, key, properties, priority)
@@ -110,7 +110,7 @@ def send_job(
     task: Any,
     call: Call,
     canvas: dict[str, Any],
-    wire: Wire,
+    wire: Message,
     exchange: str,
     key: str,
     properties: dict[str, Any],
@@ -152,7 +152,7 @@ def place(runtime: Runtime, task: Any, job: NewJob, call: Call, canvas: Any, hea
 
 
 def _storage(runtime: Runtime) -> Any:
-    pile = buffer.current_pile()
+    pile = buffer.current_buffer()
     if pile and pile.storage:
         return runtime.storage if pile.storage is True else pile.storage
     return runtime.lasting_storage
@@ -173,7 +173,7 @@ def _is_broadcast(runtime: Runtime, exchange: str) -> bool:
 def _takes_the_broker(runtime: Runtime, task: Any, job: NewJob) -> bool:
     if job.priority or job.delay or len(job.message) > MAX_BROKER_BYTES:
         return False
-    pile, queue = buffer.current_pile(), runtime.app.amqp.queues.get(job.queue)
+    pile, queue = buffer.current_buffer(), runtime.app.amqp.queues.get(job.queue)
     # A broker may deliver twice, and a queue that is not durable goes with its restart.
     return task.max_attempts != 1 and not (pile and pile.storage) and bool(queue and queue.durable)
 

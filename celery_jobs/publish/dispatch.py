@@ -78,7 +78,10 @@ class Dispatcher:
         """If one of them is bad, none is stored."""
         if runtime.is_eager:
             return [self._run_eagerly(signature, runtime) for signature in signatures]
-        outermost, later = not buffer.current_pile(), defaultdict[int, buffer.Pile](buffer.Pile)
+        outermost, later = (
+            not buffer.current_buffer(),
+            defaultdict[int, buffer.DispatchBuffer](buffer.DispatchBuffer),
+        )
         with buffer.gathered() as pile:
             pile.decided |= self._after_commit is not None or self._connection is not None
             if self._connection is not None:
@@ -104,11 +107,11 @@ class Dispatcher:
         self,
         signature: Signature,
         runtime: Runtime,
-        now: buffer.Pile,
-        later: dict[int, buffer.Pile],
+        now: buffer.DispatchBuffer,
+        later: dict[int, buffer.DispatchBuffer],
     ) -> Any:
         """One signature's wait for a commit must not hold back, or drop, the others."""
-        with buffer.onto(own := buffer.Pile()):
+        with buffer.onto(own := buffer.DispatchBuffer()):
             result = self._send(signature, runtime)
         pile = later[id(signature.options.get("after_commit"))] if own.on_commit else now
         pile.on_commit = own.on_commit

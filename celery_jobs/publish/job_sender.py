@@ -58,7 +58,7 @@ class JobSender:
             if options.get("countdown") is not None or options.get("eta"):
                 raise ConfigurationError("delay, countdown and eta all say when to run; give one")
             options["countdown"] = parsing.seconds("delay", delay)
-        pile = buffer.current_pile()
+        pile = buffer.current_buffer()
         after_commit = options.pop("after_commit", None)
         if after_commit is None and task.after_commit and not (pile and pile.decided):
             after_commit = True

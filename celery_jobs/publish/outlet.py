@@ -12,7 +12,7 @@ from kombu.exceptions import EncodeError, OperationalError
 
 from celery_jobs import routing
 from celery_jobs.errors import ConfigurationError, PayloadTooLarge, QueueUnavailable
-from celery_jobs.message import HISTORY_HEADER, Wire
+from celery_jobs.message import HISTORY_HEADER, Message
 from celery_jobs.runtime import Runtime
 from celery_jobs.storage import NewJob
 
@@ -127,7 +127,7 @@ class _Line:
         if self._producer is None:
             self._open()
         for job in jobs:
-            wire = Wire.unpack(job.message)
+            wire = Message.unpack(job.message)
             properties = {
                 **wire.properties,
                 **wire.properties["delivery_info"],

@@ -19,7 +19,7 @@ from vine import promise
 from celery_jobs import parsing, timing
 from celery_jobs.definition.arguments.parameters import Call
 from celery_jobs.encryption.redaction import HIDDEN
-from celery_jobs.message import Wire, usual_headers
+from celery_jobs.message import Message, usual_headers
 from celery_jobs.publish import builder
 from celery_jobs.runtime import Runtime
 from celery_jobs.storage import NewJob
@@ -117,7 +117,7 @@ class ShortWay:
         priority = route.get("priority") if priority is None else priority
         priority = timing.job_priority("priority", priority or 0)
         properties = builder.job_properties(self._task)
-        blank = Wire(None, None, {}, {}, b"").routed("", found.name, properties, priority)
+        blank = Message(None, None, {}, {}, b"").routed("", found.name, properties, priority)
         return Route(found.name, priority, blank.properties)
 
     def _route(self, queue: Any, priority: Any) -> Route | None:

@@ -15,7 +15,7 @@ from celery_jobs.storage.base import (
 from celery_jobs.storage.records import (
     Change,
     Claim,
-    Demand,
+    ClaimRequest,
     NewJob,
     Outcome,
     Record,
@@ -27,8 +27,8 @@ from celery_jobs.storage.url import open_storage
 __all__ = [
     "Change",
     "Claim",
+    "ClaimRequest",
     "Coordinator",
-    "Demand",
     "Inspectable",
     "Listable",
     "NewJob",

@@ -17,15 +17,15 @@ from celery_jobs.storage.records import (
     WAITING,
     Change,
     Claim,
-    Demand,
+    ClaimRequest,
     FailureGroup,
     NewJob,
     Outcome,
+    QueueCount,
     Record,
     Retention,
+    Snapshot,
     State,
-    Tally,
-    View,
 )
 
 T = TypeVar("T")
@@ -37,7 +37,7 @@ class Storage(ABC):
         """Store the jobs durably, in order."""
 
     @abstractmethod
-    def claim(self, demand: Demand) -> list[Record]:
+    def claim(self, demand: ClaimRequest) -> list[Record]:
         """Mark up to `limit` due jobs as running under a new token, and return them.
 
         The order is that of `interleave`, with each queue by priority and then by key. With `reap`,
@@ -84,7 +84,7 @@ class Storage(ABC):
     def count(self, queue: str | None = None) -> int:
         """Count the waiting jobs: those that neither run nor have failed."""
 
-    def finish_and_claim(self, outcomes: Sequence[Outcome], demand: Demand) -> list[Record]:
+    def finish_and_claim(self, outcomes: Sequence[Outcome], demand: ClaimRequest) -> list[Record]:
         """A busy worker's whole turn. Override it to save a round trip."""
         self.finish(outcomes)
         return self.claim(demand)
@@ -219,13 +219,13 @@ class Capped(ValueStore):
 class Noticeboard(ABC):
     """Short-lived messages that every reader sees. Needed by remote control and events."""
 
-    NOTICE_SECONDS = 60
+    MESSAGE_SECONDS = 60
 
     @abstractmethod
-    def post(self, board: str, notice: bytes) -> None: ...
+    def publish(self, board: str, notice: bytes) -> None: ...
 
     @abstractmethod
-    def read(self, board: str, cursor: str | None) -> tuple[str, list[bytes]]:
+    def read_published(self, board: str, cursor: str | None) -> tuple[str, list[bytes]]:
         """The next cursor and some notices after this one. None gives the board's present end."""
 
 
@@ -238,36 +238,36 @@ class Coordinator(ValueStore):
     """
 
     @abstractmethod
-    def look(self, names: Sequence[str], claims: Sequence[Claim] = ()) -> View: ...
+    def snapshot(self, names: Sequence[str], claims: Sequence[Claim] = ()) -> Snapshot: ...
 
     @abstractmethod
     def commit(self, change: Change) -> bool:
         """Apply all of it and return True, or none of it and return False."""
 
     @abstractmethod
-    def peek(self, line: str, queue: str, limit: int) -> list[float]:
+    def peek_wait_queue(self, line: str, queue: str, limit: int) -> list[float]:
         """The `available_at` of a line's first jobs."""
 
     @abstractmethod
-    def claim_line(self, line: str, queue: str, limit: int, lease: float) -> list[Record]:
+    def claim_wait_queue(self, line: str, queue: str, limit: int, lease: float) -> list[Record]:
         """Claim a line's first jobs, blocked or not, and wake the one that is then first."""
 
     @abstractmethod
     def set_paused(self, queue: str, paused: bool) -> None:
-        """Durably. Watchers hear of it under the queue's name and under `PAUSE_NEWS`."""
+        """Durably. Watchers hear of it under the queue's name and under `CONTROL_TOPIC`."""
 
     @abstractmethod
     def paused(self) -> set[str]: ...
 
 
-PAUSE_NEWS = "celery-jobs.pause"
+CONTROL_TOPIC = "celery-jobs.pause"
 
 
 class Inspectable(Listable):
     """Totals and rewrites for operators. Needed by `status`, `rekey` and the dashboard."""
 
     @abstractmethod
-    def tallies(self) -> list[Tally]:
+    def queue_counts(self) -> list[QueueCount]:
         """Cancelled jobs that wait to be dropped are not counted."""
 
     @abstractmethod

@@ -42,7 +42,7 @@ class NewJob(NamedTuple):
         )  # fmt: skip
 
 
-class Demand(NamedTuple):
+class ClaimRequest(NamedTuple):
     """What a worker asks for."""
 
     queues: Sequence[str]
@@ -119,18 +119,18 @@ class Wake(NamedTuple):
     delay: float = 0.0
 
 
-class Held(NamedTuple):
+class ClaimState(NamedTuple):
     """What may have changed about a job since it was claimed."""
 
     ties: str
     cancelled: bool
 
 
-class View(NamedTuple):
+class Snapshot(NamedTuple):
     now: float
     values: dict[str, bytes | None]
     #: Only the claims that still hold.
-    held: dict[Claim, Held]
+    held: dict[Claim, ClaimState]
 
 
 @dataclass
@@ -170,7 +170,7 @@ class Retention:
         return jobs <= self.jobs and size + jobs * self.RECORD_BYTES <= self.bytes
 
 
-class Tally(NamedTuple):
+class QueueCount(NamedTuple):
     """The unfinished jobs of one queue in one state."""
 
     queue: str

@@ -34,12 +34,12 @@ class CoordinationContract:
         assert not storage.commit(change(expected={"old": b"2"}))
         assert not storage.commit(change(expected={"old": None}))
         assert not storage.commit(change(claims=[a.claim._replace(token="stale")]))
-        assert storage.look(["old", "new"], [a.claim])[1:] == (
+        assert storage.snapshot(["old", "new"], [a.claim])[1:] == (
             {"old": b"1", "new": None},
             {a.claim: ("", False)},
         )
         assert storage.commit(change(expected={"old": b"1", "new": None}, claims=[a.claim]))
-        view = storage.look(["old", "new"], [a.claim, b.claim])
+        view = storage.snapshot(["old", "new"], [a.claim, b.claim])
         assert view[1:] == ({"old": None, "new": b"\0"}, {b.claim: ("tied", False)})
         assert view.now == pytest.approx(time.time(), abs=60)
         found = [(record.id, record.ties, bool(record.cancelled)) for record in claim(storage)]
@@ -50,7 +50,7 @@ class CoordinationContract:
 
         def count_up(_: int) -> None:
             while True:
-                seen = storage.look(["n"]).values["n"]
+                seen = storage.snapshot(["n"]).values["n"]
                 new = b"%d" % (int(seen or 0) + 1)
                 if storage.commit(Change({"n": seen}, values={"n": (new, None)})):
                     return
@@ -78,15 +78,17 @@ class CoordinationContract:
         for delay in (60, 0.3, 60):
             storage.commit(Change(wakes=[Wake("line", "q", 1, delay)]))
         assert (claim(storage), storage.next_due(["q"]) < 0.31) == ([], True)
-        assert storage.peek("line", "q", 9) == pytest.approx([first.available_at] * 2, abs=1e-3)
+        assert storage.peek_wait_queue("line", "q", 9) == pytest.approx(
+            [first.available_at] * 2, abs=1e-3
+        )
         assert ids(eventually(lambda: claim(storage))) == ["1"]
 
     def test_a_line_can_be_claimed_whole_but_for_jobs_not_yet_due(self, storage: Any) -> None:
         require(storage, Coordinator)
         storage.push([job("later", line="line", delay=60), job("ready", line="line"), job("other")])
         storage.push([lined("1"), lined("2"), lined("urgent", 1)])
-        assert len(storage.peek("line", "q", 9)) == 4
-        claimed = storage.claim_line("line", "q", 3, 60)
+        assert len(storage.peek_wait_queue("line", "q", 9)) == 4
+        claimed = storage.claim_wait_queue("line", "q", 3, 60)
         assert (ids(claimed), ids(claim(storage))) == (["urgent", "ready", "1"], ["other", "2"])
         assert storage.renew([record.claim for record in claimed], 60) == []
 
@@ -97,7 +99,11 @@ class CoordinationContract:
         storage.push([lined("1"), lined("2"), lined("3"), job("tied", delay=60, ties="t")])
         storage.cancel(["3"])
         assert ids(claim(storage)) == ["1", "3"]
-        assert (storage.purge("q"), storage.count(), storage.peek("line", "q", 9)) == (2, 0, [])
+        assert (storage.purge("q"), storage.count(), storage.peek_wait_queue("line", "q", 9)) == (
+            2,
+            0,
+            [],
+        )
         assert [(record.id, bool(record.cancelled)) for record in claim(storage)] == [
             ("tied", True)
         ]
@@ -120,10 +126,10 @@ class CoordinationContract:
         time.sleep(0.01)
         storage.push([job("newer"), job("later", "b", delay=60)])
         claim(storage, 1)
-        tallies = {(tally.queue, tally.state): tally for tally in storage.tallies()}
-        counts = {key: tally.jobs for key, tally in tallies.items()}
+        queue_counts = {(tally.queue, tally.state): tally for tally in storage.queue_counts()}
+        counts = {key: tally.jobs for key, tally in queue_counts.items()}
         assert counts == {("q", "ready"): 2, ("q", "running"): 1, ("b", "scheduled"): 1}
-        assert tallies["q", "ready"].since == storage.get("oldest").available_at
+        assert queue_counts["q", "ready"].since == storage.get("oldest").available_at
         assert ids(storage.pending(states=["running", "scheduled"])) == ["running", "later"]
         assert sorted(storage.failure_groups()) == [
             ("q", "other", "Oops", 1, storage.get("3").failed_at),

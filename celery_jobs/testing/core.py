@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from celery_jobs.storage import Claim, Demand, Outcome, Retention, Storage
+from celery_jobs.storage import Claim, ClaimRequest, Outcome, Retention, Storage
 from celery_jobs.testing.helpers import claim, eventually, fail, ids, job
 
 ODD_TEXT = "é'\"; DROP TABLE x; -- %s {0} $1 \\ */ ]] 😀 :a|b"
@@ -68,7 +68,7 @@ class CoreContract:
         storage.push([job("a"), job("b")])
         [record] = claim(storage, 1, lease=0.01)
         outcomes = [Outcome(record.claim, "complete")]
-        assert ids(storage.finish_and_claim(outcomes, Demand(["q"], 5, 60))) == ["b"]
+        assert ids(storage.finish_and_claim(outcomes, ClaimRequest(["q"], 5, 60))) == ["b"]
         time.sleep(0.03)
         assert (claim(storage, reap=True), list(storage.failed())) == ([], [])
 

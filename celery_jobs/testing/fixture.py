@@ -19,7 +19,7 @@ from celery_jobs.definition.arguments.parameters import Call
 from celery_jobs.queue import JobQueue
 from celery_jobs.queued_job import QueuedJob
 from celery_jobs.runtime import Runtime, current_app, runtime_of
-from celery_jobs.storage import Change, Demand, NewJob, Outcome, Record
+from celery_jobs.storage import Change, ClaimRequest, NewJob, Outcome, Record
 from celery_jobs.storage.sqlite import SQLiteStorage
 
 MAX_JOBS = 100_000
@@ -38,7 +38,7 @@ class _RecordingStorage(SQLiteStorage):
         self.log: list[Record] = []
         self.runs: Counter[tuple[str, str]] = Counter()
 
-    def finish_and_claim(self, outcomes: Sequence[Outcome], demand: Demand) -> list[Record]:
+    def finish_and_claim(self, outcomes: Sequence[Outcome], demand: ClaimRequest) -> list[Record]:
         claimed = super().finish_and_claim(outcomes, demand)
         self.runs.update((job.name, job.id) for job in claimed)
         return claimed

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import pytest
 
-from celery_jobs.storage import Demand, NewJob, Outcome, Record, Storage
+from celery_jobs.storage import ClaimRequest, NewJob, Outcome, Record, Storage
 
 T = TypeVar("T")
 
@@ -18,7 +18,7 @@ def job(id: str, queue: str = "q", priority: int = 0, delay: float = 0, **fields
 
 
 def claim(storage: Storage, limit: int = 100, *queues: str, **demand: Any) -> list[Record]:
-    return storage.claim(Demand(queues or ("q",), limit, **{"lease": 60, **demand}))
+    return storage.claim(ClaimRequest(queues or ("q",), limit, **{"lease": 60, **demand}))
 
 
 def ids(records: Iterable[Record]) -> list[str]:

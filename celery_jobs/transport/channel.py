@@ -20,10 +20,10 @@ from kombu.utils.uuid import uuid
 from celery_jobs import parsing, routing
 from celery_jobs.errors import NotListable, QueueUnavailable, UnreadableMessage
 from celery_jobs.execution.stored_message import StoredMessage
-from celery_jobs.message import Wire
+from celery_jobs.message import Message
 from celery_jobs.storage import Listable, Noticeboard, Record, Storage
 from celery_jobs.storage.records import MAX_PRIORITY
-from celery_jobs.worker.fetcher import Feed
+from celery_jobs.worker.fetcher import Fetcher
 
 TRANSIENT = 1
 
@@ -35,11 +35,11 @@ class Channel(StdChannel):  # type: ignore[misc]
         self.events: defaultdict[str, set[Any]] = defaultdict(set)
         self.closed = False
         self.next_turn = math.inf
-        self.feed: Feed | None = None
+        self.fetcher: Fetcher | None = None
         self._prefetch = 0
         #: By queue: its consumer's tag and callback, and whether it acknowledges nothing.
         self._consumers: dict[str, tuple[str, Callable[[Any], None], bool]] = {}
-        self._notices: deque[tuple[str, Wire]] = deque()
+        self._notices: deque[tuple[str, Message]] = deque()
 
     # Declarations
 
@@ -63,7 +63,7 @@ class Channel(StdChannel):  # type: ignore[misc]
         if queue not in transport.transient and durable:
             routing.save_binding(self.storage, exchange, kind, key, queue)
         if isinstance(self.storage, Noticeboard):
-            transport.cursors[queue, exchange] = self.storage.read(exchange, None)[0]
+            transport.cursors[queue, exchange] = self.storage.read_published(exchange, None)[0]
         transport.bindings[queue].add((exchange, kind, key))
 
     def queue_delete(self, queue: str, if_empty: bool = False, **_: Any) -> None:
@@ -89,11 +89,13 @@ class Channel(StdChannel):  # type: ignore[misc]
         content_encoding: str | None = None,
         headers: dict[str, Any] | None = None,
         properties: dict[str, Any] | None = None,
-    ) -> Wire:
+    ) -> Message:
         properties = {**(properties or {}), "priority": priority or 0}
-        return Wire(content_type, content_encoding, headers or {}, properties, ensure_bytes(body))
+        return Message(
+            content_type, content_encoding, headers or {}, properties, ensure_bytes(body)
+        )
 
-    def basic_publish(self, message: Wire, exchange: str, routing_key: str, **_: Any) -> None:
+    def basic_publish(self, message: Message, exchange: str, routing_key: str, **_: Any) -> None:
         properties, is_task = message.properties, "task" in message.headers
         priority = parsing.integer("priority", properties["priority"], -MAX_PRIORITY, MAX_PRIORITY)
         wire = message.routed(exchange, routing_key, properties, priority)
@@ -107,7 +109,7 @@ class Channel(StdChannel):  # type: ignore[misc]
         elif is_task and not (self._is_broadcast(exchange, kind)):
             raise routing.unroutable(exchange, routing_key)
         elif isinstance(self.storage, Noticeboard):
-            self.storage.post(exchange, wire.pack())
+            self.storage.publish(exchange, wire.pack())
 
     def _is_broadcast(self, exchange: str, kind: str | None) -> bool:
         app = self.connection.app
@@ -119,33 +121,33 @@ class Channel(StdChannel):  # type: ignore[misc]
 
     def basic_qos(self, prefetch_size: int = 0, prefetch_count: int = 0, *_: Any) -> None:
         self._prefetch = prefetch_count
-        if self.feed:
-            self.feed.prefetch = prefetch_count
-            self.feed.pump.ring()
+        if self.fetcher:
+            self.fetcher.prefetch = prefetch_count
+            self.fetcher.poller.wake()
 
     def basic_consume(
         self, queue: str, no_ack: bool, callback: Callable[[Any], None], consumer_tag: str, **_: Any
     ) -> None:
-        pump = self.connection.pump
+        poller = self.connection.poller
         self._consumers[queue] = consumer_tag, callback, no_ack
-        if self not in pump.sources:
-            pump.sources.append(self)
+        if self not in poller.sources:
+            poller.sources.append(self)
         if not (no_ack and queue in self.connection.transient):
-            self.open_feed().add_queue(queue)
+            self.open_fetcher().add_queue(queue)
         self.next_turn = 0.0
-        pump.ring()
+        poller.wake()
 
-    def open_feed(self, kind: Callable[..., Feed] = Feed) -> Feed:
-        if self.feed is None:
-            self.feed = kind(self.connection.pump, self._deliver)
-            self.feed.prefetch = self._prefetch
-        return self.feed
+    def open_fetcher(self, kind: Callable[..., Fetcher] = Fetcher) -> Fetcher:
+        if self.fetcher is None:
+            self.fetcher = kind(self.connection.poller, self._deliver)
+            self.fetcher.prefetch = self._prefetch
+        return self.fetcher
 
     def basic_cancel(self, consumer_tag: str) -> None:
         for queue in [q for q, (tag, *_) in self._consumers.items() if tag == consumer_tag]:
             del self._consumers[queue]
-            if self.feed and queue in self.feed.queues:
-                self.feed.queues.remove(queue)
+            if self.fetcher and queue in self.fetcher.queues:
+                self.fetcher.queues.remove(queue)
 
     def basic_get(self, queue: str, no_ack: bool = False, **_: Any) -> StoredMessage | None:
         claims = self.connection.claims
@@ -177,9 +179,9 @@ class Channel(StdChannel):  # type: ignore[misc]
             queue, wire = self._notices.popleft()
             if queue in self._consumers:
                 if self._notices:
-                    self.connection.pump.ring()
+                    self.connection.poller.wake()
                 if queue.endswith(".pidbox"):
-                    self.connection.pump.on_command()
+                    self.connection.poller.on_command()
                 self._consumers[queue][1](self._notice(wire))
                 return True
         return False
@@ -192,13 +194,15 @@ class Channel(StdChannel):  # type: ignore[misc]
             bindings = transport.bindings[queue]
             for exchange in {name for name, *_ in bindings if only is None or name in only}:
                 with transport.claims.contact():
-                    cursor, notices = board.read(exchange, transport.cursors[queue, exchange])
+                    cursor, notices = board.read_published(
+                        exchange, transport.cursors[queue, exchange]
+                    )
                 transport.cursors[queue, exchange] = cursor
                 if notices:
                     self.next_turn = 0.0  # There may be more than one read returns.
                 for notice in notices:
                     with suppress(UnreadableMessage):
-                        wire = Wire.unpack(notice)
+                        wire = Message.unpack(notice)
                         sent = wire.properties["delivery_info"]["routing_key"] or ""
                         if any(
                             name == exchange and routing.matches(kind, key, sent)
@@ -206,7 +210,7 @@ class Channel(StdChannel):  # type: ignore[misc]
                         ):
                             self._notices.append((queue, wire))
 
-    def _notice(self, wire: Wire) -> Any:
+    def _notice(self, wire: Message) -> Any:
         route = wire.properties.pop("delivery_info")
         return kombu.Message(**wire._asdict(), delivery_info=route, channel=self)
 
@@ -220,8 +224,8 @@ class Channel(StdChannel):  # type: ignore[misc]
         if not self.closed:
             self.closed = True
             self._consumers.clear()
-            if self.feed:
-                self.feed.close()
+            if self.fetcher:
+                self.fetcher.close()
             self.connection.close_channel(self)
 
     def __enter__(self) -> "Channel":

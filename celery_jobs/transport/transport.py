@@ -17,7 +17,7 @@ from celery_jobs.storage.sqlite import from_url as open_sqlite
 from celery_jobs.storage.url import mask_url
 from celery_jobs.transport.channel import Channel
 from celery_jobs.worker.claims import Claims
-from celery_jobs.worker.poller import Pump
+from celery_jobs.worker.poller import Poller
 
 
 class Transport(base.Transport):  # type: ignore[misc]
@@ -52,8 +52,8 @@ class Transport(base.Transport):  # type: ignore[misc]
         return Claims(self.storage, DEFAULTS["jobs_lease"], DEFAULTS["jobs_task_failures"])
 
     @cached_property
-    def pump(self) -> Pump:
-        return Pump(self.claims)
+    def poller(self) -> Poller:
+        return Poller(self.claims)
 
     @property
     def implements(self) -> Any:
@@ -74,8 +74,8 @@ class Transport(base.Transport):  # type: ignore[misc]
     def close_channel(self, channel: Channel) -> None:
         if channel in self.channels:
             self.channels.remove(channel)
-        if "pump" in vars(self) and channel in self.pump.sources:
-            self.pump.sources.remove(channel)
+        if "pump" in vars(self) and channel in self.poller.sources:
+            self.poller.sources.remove(channel)
 
     def close_connection(self, connection: Any) -> None:
         for channel in list(self.channels):
@@ -91,10 +91,10 @@ class Transport(base.Transport):  # type: ignore[misc]
     _collect = close_connection
 
     def register_with_event_loop(self, connection: Any, loop: Any) -> None:
-        self.pump.attach(loop)
+        self.poller.attach(loop)
 
     def drain_events(self, connection: Any, timeout: float | None = None, **_: Any) -> None:
-        if not self.pump.wait(timeout):
+        if not self.poller.wait(timeout):
             raise TimeoutError
 
     def driver_version(self) -> str:

@@ -7,7 +7,7 @@ CLAIM_SECONDS = 0.025
 MAX_CLAIM = 500
 
 
-class Pace:
+class BatchSize:
     def __init__(self) -> None:
         #: How many jobs the next claim should take.
         self.size = 1

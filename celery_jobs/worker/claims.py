@@ -19,7 +19,7 @@ from celery_jobs.settings import DEFAULTS, Settings
 from celery_jobs.storage import (
     Change,
     Claim,
-    Demand,
+    ClaimRequest,
     NewJob,
     Outcome,
     Record,
@@ -28,7 +28,7 @@ from celery_jobs.storage import (
     Wake,
 )
 from celery_jobs.worker.retention import Pruner
-from celery_jobs.worker.stats import Meter
+from celery_jobs.worker.stats import Stats
 
 logger = logging.getLogger(__name__)
 
@@ -62,7 +62,7 @@ class Claims:
         self.fronts: dict[Claim, float] = {}
         self.lost: set[Claim] = set()
         self.paused: set[str] = set()
-        self.meter = Meter()
+        self.stats = Stats()
         #: By queue: jobs that have ended since it was last empty.
         self.processed: Counter[str] = Counter()
         #: How many claims have ended, not counting those that rode along.
@@ -102,7 +102,7 @@ class Claims:
             if self._tied:
                 self._finish_tied()
             reap = reap and time.monotonic() >= self._reap_from
-            demand = Demand(queues, limit, self.lease, reap, min_priority)
+            demand = ClaimRequest(queues, limit, self.lease, reap, min_priority)
             jobs = self._with_outcomes(lambda done: self.storage.finish_and_claim(done, demand))
             self.hold(jobs)
         self._last_take = self._last_contact
@@ -127,7 +127,7 @@ class Claims:
             claimed = {job.claim: job for job in jobs}
             self.open.update(claimed)
             self._leased.update(claimed)
-            self.meter.claimed(jobs)
+            self.stats.claimed(jobs)
             self._start_keeper()
 
     def settle(self, outcome: Outcome, tied: engine.Finished | None = None) -> None:
@@ -201,7 +201,7 @@ class Claims:
         self.release(pinned_too=True)
         self.flush()
         with self._writing, self.contact():
-            self.meter.flush(self.storage)
+            self.stats.flush(self.storage)
             self.storage.erase_deleted()
 
     def _with_outcomes(self, write: Callable[[list[Outcome]], T]) -> T:
@@ -262,7 +262,7 @@ class Claims:
             with suppress(QueueUnavailable):
                 self._tick()
             with self._keeper_lock:
-                if self._leased or self.down or self._pruner.is_due or self.meter:
+                if self._leased or self.down or self._pruner.is_due or self.stats:
                     needed = time.monotonic()
                 elif time.monotonic() - needed > IDLE_SECONDS:
                     self._keeper = None
@@ -290,9 +290,9 @@ class Claims:
             self.prune()
         if self.fronts:
             self._step_aside()
-        if self.meter.is_due():
+        if self.stats.is_due():
             with self._writing, self.contact():
-                self.meter.flush(self.storage)
+                self.stats.flush(self.storage)
         if was_down:
             logger.warning("The storage is available again")
             self.down = False

@@ -23,8 +23,8 @@ from celery_jobs.runtime import Broker, runtime_of
 from celery_jobs.worker import announce, request, startup
 from celery_jobs.worker.claims import Claims
 from celery_jobs.worker.delivery import BrokerDelivery, Delivery, StoredDelivery
-from celery_jobs.worker.fetcher import Feed
-from celery_jobs.worker.heartbeat import Presence
+from celery_jobs.worker.fetcher import Fetcher
+from celery_jobs.worker.heartbeat import Heartbeat
 from celery_jobs.worker.reception import Reception
 
 logger = logging.getLogger(__name__)
@@ -37,8 +37,8 @@ class Consumer(CeleryConsumer):  # type: ignore[misc]
                 super().start(parent)
 
     #: None where the app has no storage, which is fine as long as it has no Job.
-    feed: Feed | None = None
-    _presence: Presence | None = None
+    fetcher: Fetcher | None = None
+    _heartbeat: Heartbeat | None = None
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -65,33 +65,33 @@ class Consumer(CeleryConsumer):  # type: ignore[misc]
     def loop_args(self) -> tuple[Any, ...]:
         """Called once for each connection, just before Celery's loop begins."""
         args = list(super().loop_args())
-        self.feed = self._open_feed()
-        if feed := self.feed:
-            feed.concurrency = self.controller.max_concurrency or self.pool.num_processes
+        self.fetcher = self._open_feed()
+        if fetcher := self.fetcher:
+            fetcher.concurrency = self.controller.max_concurrency or self.pool.num_processes
             # The solo pool could give nothing back while it runs a job.
-            feed.reads_ahead = not isinstance(self.pool, solo.TaskPool)
-            feed.on_empty = self.runtime.audience.queue_empty
-            self._presence = self._presence or Presence(
-                feed.claims.storage, self.hostname, self._describe
+            fetcher.reads_ahead = not isinstance(self.pool, solo.TaskPool)
+            fetcher.on_empty = self.runtime.event_publisher.queue_empty
+            self._heartbeat = self._heartbeat or Heartbeat(
+                fetcher.claims.storage, self.hostname, self._describe
             )
-            feed.on_poll = partial(self._beat, feed.claims)
-            self._claims = [*(claims for claims in self._claims if claims.open), feed.claims]
-        if isinstance(feed, BesideFeed):
+            fetcher.on_poll = partial(self._beat, fetcher.claims)
+            self._claims = [*(claims for claims in self._claims if claims.open), fetcher.claims]
+        if isinstance(fetcher, BesideFeed):
             if self.hub:
-                feed.pump.attach(self.hub)
+                fetcher.poller.attach(self.hub)
             else:
-                args[1] = feed.blocking(args[1])
+                args[1] = fetcher.blocking(args[1])
         return tuple(args)
 
-    def _open_feed(self) -> Feed | None:
+    def _open_feed(self) -> Fetcher | None:
         if self.runtime.broker is Broker.STORAGE:
-            kind = getattr(self.pool, "feed_for", lambda _: Feed)(self)
-            return self.task_consumer.channel.open_feed(kind)  # type: ignore[no-any-return]
+            kind = getattr(self.pool, "feed_for", lambda _: Fetcher)(self)
+            return self.task_consumer.channel.open_fetcher(kind)  # type: ignore[no-any-return]
         return BesideFeed(self.runtime, self, self._handle) if self._has_storage else None
 
     def _describe(self) -> dict[str, Any]:
         return {
-            "queues": sorted(self.feed.queues) if self.feed else [],
+            "queues": sorted(self.fetcher.queues) if self.fetcher else [],
             "pool": type(self.pool).__module__.rpartition(".")[2],
             "concurrency": self.pool.num_processes,
             "running": len(state.active_requests),
@@ -99,25 +99,25 @@ class Consumer(CeleryConsumer):  # type: ignore[misc]
         }
 
     def _beat(self, claims: Claims) -> None:
-        if self._presence:
+        if self._heartbeat:
             with claims.contact():
-                self._presence.beat()
+                self._heartbeat.beat()
 
     def create_task_handler(self, *args: Any, **kwargs: Any) -> Callable[[Any], None]:
         self._celery_handler = super().create_task_handler(*args, **kwargs)
-        return self.feed.receive if isinstance(self.feed, BesideFeed) else self._handle
+        return self.fetcher.receive if isinstance(self.fetcher, BesideFeed) else self._handle
 
     def _delivery(self, message: Any) -> Delivery:
         if isinstance(message, StoredMessage):
             return StoredDelivery(message.job, message.claims, self.runtime)
-        inbox = self.feed.inbox if isinstance(self.feed, BesideFeed) else None
+        inbox = self.fetcher.inbox if isinstance(self.fetcher, BesideFeed) else None
         return BrokerDelivery(message, self.runtime, inbox)
 
     def _handle(self, message: Any) -> None:
         delivery = self._delivery(message)
         try:
             if not self._reception.clears(
-                message, delivery, self.feed.claimed if self.feed else deque()
+                message, delivery, self.fetcher.claimed if self.fetcher else deque()
             ):
                 return
             if isinstance(delivery, BrokerDelivery) and isinstance(delivery.task, Job):
@@ -173,8 +173,8 @@ class Consumer(CeleryConsumer):  # type: ignore[misc]
         super().on_close()
         for delivery in unsent:
             delivery.end(SKIPPED)
-        if isinstance(self.feed, BesideFeed):
-            self.feed.close()
+        if isinstance(self.fetcher, BesideFeed):
+            self.fetcher.close()
         for claims in self._claims:
             claims.release()
             claims.try_flush()
@@ -189,6 +189,6 @@ class Consumer(CeleryConsumer):  # type: ignore[misc]
             if not claims.down:
                 with suppress(QueueUnavailable):
                     claims.close()
-                    if self._presence:
-                        self._presence.leave()
+                    if self._heartbeat:
+                        self._heartbeat.leave()
         super().shutdown()

@@ -10,7 +10,7 @@ from celery_jobs.flow.engine import Finished
 from celery_jobs.flow.names import Scope
 from celery_jobs.flow.rules import Rules
 from celery_jobs.job import Job
-from celery_jobs.message import Wire
+from celery_jobs.message import Message
 from celery_jobs.runtime import Runtime
 from celery_jobs.storage import NewJob, Record
 from celery_jobs.worker.claims import Claims
@@ -89,7 +89,9 @@ class BrokerDelivery(Delivery):
     def new_job(self) -> Any:
         """The message as it arrived, for the storage."""
         kind, encoding, body = self._arrived
-        wire = Wire.of(self._message, body)._replace(content_type=kind, content_encoding=encoding)
+        wire = Message.of(self._message, body)._replace(
+            content_type=kind, content_encoding=encoding
+        )
         job = self.keeper.job_for(wire, self._message, self.id, self.name)
         return job._replace(errors=self.history or job.errors)
 
@@ -184,9 +186,11 @@ class StoredDelivery(Delivery):
         # With its start on record, a job that ended well would count as crashed if we died now.
         if self.start_goes_on_record and ending.kind != "deferred":
             self.claims.try_flush()
-        audience = self.runtime.audience
+        event_publisher = self.runtime.event_publisher
         if not (self.claims.down or ending.kind in ("deferred", "skipped")) and (
-            events.job_completed.receivers or events.job_failed.receivers or audience.is_listening()
+            events.job_completed.receivers
+            or events.job_failed.receivers
+            or event_publisher.is_listening()
         ):
             for one in (self, *self.followers):
                 one._announce(members.get(one.job.key, ending if one is self else SKIPPED), seconds)
@@ -199,20 +203,20 @@ class StoredDelivery(Delivery):
             return
         if kind == "released" and not self.is_job:
             # As a broker would, say that it has been here before.
-            message = Wire.unpack(job.message).redelivered().pack()
+            message = Message.unpack(job.message).redelivered().pack()
             ending = ending._replace(replacement=NewJob(*job[1:5], message))
         outcome = outcome_of(job, ending, once=self.runs_once, plain=not self.is_job)
         tied, admitted = None, kind == "completed"
-        may_hold = self.rules and self.rules.can_tie  # Since it was claimed.
+        may_hold = self.rules and self.rules.takes_locks  # Since it was claimed.
         if job.ties or may_hold or (job.line and not admitted):
             tied = Finished(job, outcome, ending.fate, admitted)
         if kind not in ("skipped", "deferred"):
-            claims.meter.ended(job.queue, kind)
+            claims.stats.ended(job.queue, kind)
             claims.processed[job.queue] += 1
         claims.settle(outcome, tied)
 
     def _announce(self, ending: Ending, seconds: float | None) -> None:
-        job, audience = self.job, self.runtime.audience
+        job, event_publisher = self.job, self.runtime.event_publisher
         fields: dict[str, Any] = {"id": job.id, "name": job.name, "queue": job.queue}
         if ending.kind == "completed":
             signal, fields["duration_ms"] = events.job_completed, round((seconds or 0) * 1000, 3)
@@ -225,8 +229,8 @@ class StoredDelivery(Delivery):
             }
         else:
             return
-        if (self.task is None or self.is_job) and audience.wants(signal):
+        if (self.task is None or self.is_job) and event_publisher.wants(signal):
             self.claims.try_flush()  # Whoever hears of it may look the job up at once.
-            audience.send(
-                signal, self.task, lambda: {**fields, "pending": audience.pending(job.queue)}
+            event_publisher.send(
+                signal, self.task, lambda: {**fields, "pending": event_publisher.pending(job.queue)}
             )

@@ -12,10 +12,10 @@ from contextlib import suppress
 
 from celery_jobs.errors import QueueUnavailable
 from celery_jobs.storage import Coordinator, Outcome, Record, Watchable
-from celery_jobs.storage.base import PAUSE_NEWS
+from celery_jobs.storage.base import CONTROL_TOPIC
 from celery_jobs.storage.records import CLAIM_BYTES, MAX_PRIORITY
-from celery_jobs.worker.batch_size import CLAIM_SECONDS, Pace
-from celery_jobs.worker.poller import Pump
+from celery_jobs.worker.batch_size import CLAIM_SECONDS, BatchSize
+from celery_jobs.worker.poller import Poller
 
 #: Stands in for a prefetch count of 0, which elsewhere means no limit.
 UNLIMITED_PREFETCH = 1000
@@ -26,18 +26,18 @@ GATHER_SECONDS = 0.05
 AHEAD_SECONDS = 3 * CLAIM_SECONDS
 
 
-class Feed:
-    def __init__(self, pump: Pump, deliver: Callable[[Record], None]) -> None:
-        self.pump, self.claims, self._deliver = pump, pump.claims, deliver
+class Fetcher:
+    def __init__(self, poller: Poller, deliver: Callable[[Record], None]) -> None:
+        self.poller, self.claims, self._deliver = poller, poller.claims, deliver
         self.queues: deque[str] = deque()
         self.prefetch = 0
         #: How many jobs the consumer runs at once, where that is known.
         self.concurrency: int | None = None
         self.reads_ahead = False
-        self.pace = Pace()
+        self.batch_size = BatchSize()
         self.next_turn = math.inf
         #: Whether the storage may hold a job for this consumer.
-        self.hopeful = True
+        self.may_have_jobs = True
         #: Claimed, and not yet delivered.
         self.claimed: deque[Record] = deque()
         #: Called with a queue that has run dry, and how many of its jobs have ended since.
@@ -48,13 +48,13 @@ class Feed:
         self._reap = True
         self._last_claim = 0.0
         self.claims.on_change = self._on_change
-        pump.sources.append(self)
+        poller.sources.append(self)
 
     def add_queue(self, queue: str) -> None:
         if queue not in self.queues:
             self.queues.append(queue)
-        self.hopeful = True
-        self.pump.ring()
+        self.may_have_jobs = True
+        self.poller.wake()
 
     @property
     def budget(self) -> int:
@@ -71,26 +71,26 @@ class Feed:
 
     def _on_change(self) -> None:
         if self._running_low() or time.monotonic() - self._last_claim > GATHER_SECONDS:
-            self.pump.ring()
+            self.poller.wake()
 
     def turn(self, news: set[str], poll: bool) -> bool:
         now = time.monotonic()
         self._reap |= poll
         if poll or now >= self._due or not news.isdisjoint(self.queues):
-            self.hopeful, self._due = True, math.inf
+            self.may_have_jobs, self._due = True, math.inf
         if not self.claims.down:
             with suppress(QueueUnavailable):
-                if self.claims.open and (poll or PAUSE_NEWS in news):
+                if self.claims.open and (poll or CONTROL_TOPIC in news):
                     self._note_pauses()
                 self._refill(now)
-                if self.claims.processed and not self.hopeful:
+                if self.claims.processed and not self.may_have_jobs:
                     self._report_empty()
                 if poll:
                     self.on_poll()
         delivered = self._hand_over(now)
         self.next_turn = self._due
         if self.claimed and self._room() > 0:
-            self.pump.ring()
+            self.poller.wake()
         elif self.claimed and now < self._last_claim + AHEAD_SECONDS:
             self.next_turn = min(self._due, self._last_claim + AHEAD_SECONDS)
         elif self.claimed:
@@ -111,8 +111,8 @@ class Feed:
     def _give_back(self) -> None:
         while self.claimed:
             self.claims.settle(Outcome(self.claimed.popleft().claim, "release"))
-        self.pace, self.hopeful = Pace(), True
-        self.pace.restart(self.claims.closed)
+        self.batch_size, self.may_have_jobs = BatchSize(), True
+        self.batch_size.restart(self.claims.closed)
         self.claims.try_flush()
 
     def _note_pauses(self) -> None:
@@ -129,7 +129,7 @@ class Feed:
     def _refill(self, now: float) -> None:
         room = self._room()
         ripe = self._running_low() or now - self._last_claim > GATHER_SECONDS
-        if self.hopeful and self.queues and room > 0 and ripe and not self.claimed:
+        if self.may_have_jobs and self.queues and room > 0 and ripe and not self.claimed:
             self._claim(self._with_read_ahead(room), -MAX_PRIORITY)
         elif not self.claims.open:
             self.claims.flush()
@@ -140,8 +140,8 @@ class Feed:
         return self.reads_ahead and self.budget > (self.concurrency or math.inf)
 
     def _with_read_ahead(self, room: int) -> int:
-        self.pace.measure(self.claims.closed)
-        return max(room, self.pace.size) if self.may_read_ahead else room
+        self.batch_size.measure(self.claims.closed)
+        return max(room, self.batch_size.size) if self.may_read_ahead else room
 
     def _claim(self, limit: int, min_priority: int) -> list[Record]:
         self.queues.rotate(-1)
@@ -152,7 +152,7 @@ class Feed:
         if self.claims.paused:  # It has given a job, so it has been resumed.
             self.claims.paused -= {job.queue for job in jobs}
         if len(jobs) < limit and sum([len(job.message) for job in jobs]) <= CLAIM_BYTES:
-            self.hopeful = False
+            self.may_have_jobs = False
             if isinstance(storage := self.claims.storage, Watchable):
                 with self.claims.contact():
                     wait = storage.next_due(queues)
@@ -165,5 +165,5 @@ class Feed:
         self.claimed.clear()
         self.claims.release()
         self.claims.try_flush()
-        if self in self.pump.sources:
-            self.pump.sources.remove(self)
+        if self in self.poller.sources:
+            self.poller.sources.remove(self)

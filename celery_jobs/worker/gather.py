@@ -13,9 +13,9 @@ from celery_jobs.execution.outcome import SKIPPED
 from celery_jobs.execution.stored_message import StoredMessage
 from celery_jobs.flow import engine
 from celery_jobs.flow.gate import Gate
-from celery_jobs.flow.names import cell_name, scope_of
-from celery_jobs.flow.rule import Entrant, Refusal
-from celery_jobs.flow.transaction import Ledger, coordinator, transact
+from celery_jobs.flow.names import scope_of, state_key
+from celery_jobs.flow.rule import Refusal, StartRequest
+from celery_jobs.flow.transaction import Transaction, coordinator, transact
 from celery_jobs.runtime import Runtime
 from celery_jobs.storage import Change, Listable, Outcome, Record, Wake
 from celery_jobs.storage.records import MAX_PRIORITY
@@ -24,7 +24,7 @@ from celery_jobs.worker.delivery import StoredDelivery
 
 def gate_lines(runtime: Runtime, names: Collection[str], queue: str) -> list[str]:
     """The lines in which these Jobs wait for their gates. A bulk Job has one for each scope."""
-    lines = {cell_name(Gate.kind, name, None, runtime.flow_salt) for name in names}
+    lines = {state_key(Gate.kind, name, None, runtime.flow_salt) for name in names}
     if isinstance(storage := runtime.storage, Listable):
         waiting = storage.pending(queue, ("blocked", "scheduled"))
         lines |= {job.line for job in waiting if job.line and job.name in names}
@@ -32,7 +32,7 @@ def gate_lines(runtime: Runtime, names: Collection[str], queue: str) -> list[str
 
 
 def _gate_line(leader: StoredDelivery) -> str:
-    return cell_name(Gate.kind, leader.name, None, leader.runtime.flow_salt, leader.scope)
+    return state_key(Gate.kind, leader.name, None, leader.runtime.flow_salt, leader.scope)
 
 
 def gather(
@@ -77,7 +77,7 @@ def _fill(leader: StoredDelivery, hand: list[Record], size: int) -> list[Record]
     opened = float("inf") if leader.forced else _pass_gate(leader, line, hand)
     if opened is None:
         return hand
-    taken = storage.claim_line(line, job.queue, size - len(hand), claims.lease)
+    taken = storage.claim_wait_queue(line, job.queue, size - len(hand), claims.lease)
     claims.hold(taken)
     hand += taken
     late = [one for one in taken if one.available_at > opened]
@@ -129,15 +129,17 @@ def _from_the_queue(leader: StoredDelivery, most: int) -> list[Record]:
 
 def _pass_gate(leader: StoredDelivery, line: str, hand: list[Record]) -> float | None:
     """When the run that they belong to was opened. None after blocking them."""
-    gate, entrant = leader.task.flow_rules.gate, Entrant(leader.job, {"gate": line})
+    gate, entrant = leader.task.flow_rules.gate, StartRequest(leader.job, {"gate": line})
     if gate.is_always_open:
         return float("inf")
 
-    def decide(ledger: Ledger) -> float | None:
-        refusal: Refusal | None = gate.check_group(ledger, entrant, [j.available_at for j in hand])
+    def decide(transaction: Transaction) -> float | None:
+        refusal: Refusal | None = gate.check_group(
+            transaction, entrant, [j.available_at for j in hand]
+        )
         if refusal is None:
-            return float(gate.opened_at(ledger, entrant))
-        engine.block(ledger, hand, line, refusal)
+            return float(gate.opened_at(transaction, entrant))
+        engine.block(transaction, hand, line, refusal)
         return None
 
     storage = coordinator(leader.claims.storage, "A gate")

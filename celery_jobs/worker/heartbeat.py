@@ -16,7 +16,7 @@ def _roll(instant: float) -> str:
     return f"workers:{int(instant // 600)}"
 
 
-class Presence:
+class Heartbeat:
     def __init__(self, storage: Storage, name: str, describe: Callable[[], dict[str, Any]]) -> None:
         self._storage = storage if isinstance(storage, ValueStore) else None
         self._name, self._describe = name, describe

@@ -14,7 +14,7 @@ from celery.utils.nodenames import anon_nodename
 from celery.worker.strategy import hybrid_to_proto2
 
 from celery_jobs import events
-from celery_jobs.broker.poller import Pull
+from celery_jobs.broker.poller import BrokerPoller
 from celery_jobs.execution import decode
 from celery_jobs.execution.outcome import COMPLETED
 from celery_jobs.execution.stored_message import StoredMessage
@@ -61,7 +61,7 @@ class Inline:
         self._fresh = True
         self._brokers_turn = False
         beside = runtime.broker is not Broker.STORAGE and not runtime.is_eager
-        self._pull = Pull(runtime, self.claims, self._strays) if beside else None
+        self._pull = BrokerPoller(runtime, self.claims, self._strays) if beside else None
 
     def __enter__(self) -> "Inline":
         return self
@@ -142,18 +142,20 @@ class Inline:
             for line in gate_lines(self._runtime, gated, queue):
                 self._progress = True  # Until another rule holds the line back.
                 while self._progress and (
-                    claimed := storage.claim_line(line, queue, 1, self.claims.lease)
+                    claimed := storage.claim_wait_queue(line, queue, 1, self.claims.lease)
                 ):
                     self.claims.hold(claimed)
                     yield claimed[0]
 
     def _report_empty(self, drained: bool = False) -> None:
-        claims, audience = self.claims, self._runtime.audience
+        claims, event_publisher = self.claims, self._runtime.event_publisher
         claims.flush()
         for queue in list(claims.processed):
             # Counting a long queue is slow, and of no use if nobody would hear.
-            if drained or (audience.wants(events.queue_empty) and not claims.storage.count(queue)):
-                audience.queue_empty(queue, claims.processed.pop(queue))
+            if drained or (
+                event_publisher.wants(events.queue_empty) and not claims.storage.count(queue)
+            ):
+                event_publisher.queue_empty(queue, claims.processed.pop(queue))
 
 
 def run_inline(

@@ -24,7 +24,7 @@ class Source(Protocol):
         """Deliver what there is, and return whether there was anything."""
 
 
-class Pump:
+class Poller:
     def __init__(self, claims: Claims, poll_seconds: float | None = None) -> None:
         self._poll_seconds = poll_seconds
         self.claims = claims
@@ -44,7 +44,7 @@ class Pump:
         self._timer_at = math.inf
         self._closed = False
 
-    def ring(self) -> None:
+    def wake(self) -> None:
         """Ask for a turn. Any thread may call it."""
         if not self._rung:
             self._rung = True
@@ -59,7 +59,7 @@ class Pump:
         """
         self._hub = hub
         self._listen(self._bell.fileno(), self._on_bell)
-        self.ring()
+        self.wake()
 
     def wait(self, timeout: float | None) -> bool:
         """Run on the caller's thread until something is delivered, or the time is up."""
@@ -108,7 +108,7 @@ class Pump:
         if not self._closed and (when < self._timer_at or self._timer_at <= now):
             if self._timer:
                 self._timer.cancel()
-            self._timer, self._timer_at = self._hub.call_later(when - now, self.ring), when
+            self._timer, self._timer_at = self._hub.call_later(when - now, self.wake), when
 
     def _on_bell(self) -> None:
         with suppress(OSError):

@@ -10,7 +10,7 @@ from celery_jobs.worker.delivery import Delivery, StoredDelivery
 WAIT = Ending("skipped", delay=1.0)
 
 
-class Suspects:
+class Quarantine:
     """Jobs that were running when a worker died come back together, and would die together again.
 
     So a job that has been through two deaths makes its last attempt apart from others that have.

@@ -8,12 +8,12 @@ from celery_jobs.execution import decode
 from celery_jobs.storage import Record
 from celery_jobs.worker.delivery import Delivery, StoredDelivery
 from celery_jobs.worker.gather import gather
-from celery_jobs.worker.quarantine import Suspects
+from celery_jobs.worker.quarantine import Quarantine
 
 
 class Reception:
-    def __init__(self, known: Container[str], suspects: Suspects | None = None) -> None:
-        self._known, self._suspects = known, suspects or Suspects()
+    def __init__(self, known: Container[str], quarantine: Quarantine | None = None) -> None:
+        self._known, self._quarantine = known, quarantine or Quarantine()
 
     def clears(
         self, message: Any, delivery: Delivery, nearby: deque[Record], limit: int | None = None
@@ -22,7 +22,7 @@ class Reception:
         decode.admit(message, delivery, self._known)
         if not isinstance(delivery, StoredDelivery):
             return True
-        if delivery.job.lost > 1 and not self._suspects.admit(delivery):
+        if delivery.job.lost > 1 and not self._quarantine.admit(delivery):
             return False
         if not (delivery.rules and delivery.rules.bulk_size):
             return True

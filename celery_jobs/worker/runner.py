@@ -11,7 +11,7 @@ from celery_jobs.errors import QueueUnavailable
 from celery_jobs.runtime import Runtime
 from celery_jobs.storage import Watchable
 from celery_jobs.worker.inline import Inline
-from celery_jobs.worker.poller import Pump
+from celery_jobs.worker.poller import Poller
 
 logger = logging.getLogger(__name__)
 
@@ -35,7 +35,7 @@ class Runner:
         self._batch_size = parsing.integer("batch_size", batch_size, 1)
         self._poll_interval = parsing.seconds("poll_interval", poll_interval, 0.01)
         self._thread: threading.Thread | None = None
-        self._pump: Pump | None = None
+        self._poller: Poller | None = None
         self._changed = threading.Condition()
         self._paused = self._stopping = self._busy = False
 
@@ -88,33 +88,33 @@ class Runner:
         self.stop()
 
     def _ring(self) -> None:
-        if pump := self._pump:
+        if poller := self._poller:
             self._alarm.rung = True
-            pump.ring()
+            poller.wake()
 
     def _work(self, inline: Inline) -> None:
         self._runtime.app.set_current()
-        self._alarm, pump = _Alarm(), Pump(inline.claims, self._poll_interval)
-        pump.sources.append(self._alarm)
-        self._pump, inline.claims.on_change = pump, pump.ring
+        self._alarm, poller = _Alarm(), Poller(inline.claims, self._poll_interval)
+        poller.sources.append(self._alarm)
+        self._poller, inline.claims.on_change = poller, poller.wake
         self._runtime.on_dispatch.append(self._ring)
         try:
             with inline:
-                pump.wait(0)  # Begin to watch before the first look.
-                self._loop(inline, pump)
+                poller.wait(0)  # Begin to watch before the first look.
+                self._loop(inline, poller)
         except QueueUnavailable as error:
             logger.error("The runner stopped while the storage was unavailable: %s", error)
         finally:
             self._runtime.on_dispatch.remove(self._ring)
-            self._pump = None
-            pump.close()
+            self._poller = None
+            poller.close()
 
-    def _loop(self, inline: Inline, pump: Pump) -> None:
+    def _loop(self, inline: Inline, poller: Poller) -> None:
         in_a_row = 0
         while self._may_go_on():
             if self._step(inline) is None:
                 in_a_row = 0
-                pump.wait(None)
+                poller.wait(None)
                 continue
             in_a_row += 1
             if pause := max(self._min_delay, BREAK_SECONDS * (in_a_row % self._batch_size == 0)):

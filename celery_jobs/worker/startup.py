@@ -48,7 +48,7 @@ def warn_of_storage(runtime: Runtime, consumer: Any) -> None:
     with suppress(ConfigurationError):  # `check_storage` has reported it.
         if not isinstance(storage := runtime.lasting_storage, Inspectable):
             return
-        if not (consumer.feed and consumer.feed.claims.down):
+        if not (consumer.fetcher and consumer.fetcher.claims.down):
             with suppress(QueueUnavailable):
                 for warning in storage.warnings():
                     logger.warning("%s", warning)

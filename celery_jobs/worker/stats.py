@@ -5,7 +5,7 @@ import time
 from collections import defaultdict, deque
 from collections.abc import Sequence
 
-from celery_jobs.flow.transaction import Ledger, transact
+from celery_jobs.flow.transaction import Transaction, transact
 from celery_jobs.storage import Coordinator, Record, Storage
 
 #: What is kept for each queue: for each minute of the last day, and in total.
@@ -30,7 +30,7 @@ def totals(storage: Coordinator) -> dict[str, dict[str, float]]:
     }
 
 
-class Meter:
+class Stats:
     def __init__(self) -> None:
         # A deque, because pool threads add to it while the lease thread empties it.
         self._notes: deque[tuple[str, int, float]] = deque()
@@ -65,10 +65,10 @@ class Meter:
         self._figures.clear()
         self._flushed = time.monotonic()
 
-    def _add(self, ledger: Ledger) -> None:
-        for name, ttl in ((TOTAL, None), (minute_name(ledger.now), KEEP_SECONDS)):
-            queues = ledger.get(name) or {}
+    def _add(self, transaction: Transaction) -> None:
+        for name, ttl in ((TOTAL, None), (minute_name(transaction.now), KEEP_SECONDS)):
+            queues = transaction.get(name) or {}
             for queue, figures in self._figures.items():
                 before = queues.get(queue, [0] * len(FIGURES))
                 queues[queue] = [round(a + b, 3) for a, b in zip(before, figures, strict=False)]
-            ledger.put(name, queues, ttl)
+            transaction.put(name, queues, ttl)

@@ -8,7 +8,7 @@ from celery import chord, group, signals
 from kombu.exceptions import EncodeError
 
 from celery_jobs import ConfigurationError, Job, WrongArguments, dispatch
-from celery_jobs.message import Wire
+from celery_jobs.message import Message
 from celery_jobs.storage import NewJob
 from tests.definition.jobs import APP, Items, Keyed, Make, OnError, Typed, in_place, untyped
 from tests.definition.values import Base, Model, Sub
@@ -148,7 +148,7 @@ def test_typed_is_an_option_of_both_forms(site):
 
 def store(site, name, body, properties):
     headers = {"task": name, "id": str(len(site.order("got")))}
-    wire = Wire("application/json", "utf-8", headers, properties, body)
+    wire = Message("application/json", "utf-8", headers, properties, body)
     site.jobs.storage.push([NewJob(headers["id"], name, site.queue, 0, wire.pack())])
 
 

@@ -14,7 +14,7 @@ from celery.result import GroupResult
 
 from celery_jobs import DecryptionError, dispatch
 from celery_jobs.encryption.formats import PICKLE
-from celery_jobs.message import Wire
+from celery_jobs.message import Message
 from celery_jobs.storage import NewJob
 from tests.support import shop
 from tests.support.flows import Bulk
@@ -35,7 +35,7 @@ def stored(site, result):
         job = NewJob(*record[1:5], wire.pack() if wire else record.message)
         site.jobs.storage.push([job._replace(**columns)])
 
-    return Wire.unpack(record.message), put
+    return Message.unpack(record.message), put
 
 
 def forgeries(wire, values=VALUES):
@@ -96,7 +96,7 @@ def test_nor_on_a_stock_broker(beside):
         plain_retrying.apply_async(["sent", "raise", "ok"], headers={"_schema_name": "ada"})
         queue = beside.app.amqp.queues[beside.queue](connection.default_channel)
         beside.until(lambda: seen.append(queue.get(no_ack=True)) or seen[-1])
-        wire = Wire.of(seen[-1], seen[-1].body)
+        wire = Message.of(seen[-1], seen[-1].body)
         extra = {"callbacks": [FORGED], "_schema_name": "bob", "headers": {"_schema_name": "bob"}}
         extra |= {"stamped_headers": ["link"], "stamps": {"link": FORGED}}
         wire.headers.update(extra)

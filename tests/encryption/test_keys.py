@@ -13,7 +13,7 @@ import celery_jobs
 from celery_jobs import ConfigurationError, DecryptionError, dispatch
 from celery_jobs.encryption import envelope
 from celery_jobs.encryption.keys import Keyring
-from celery_jobs.message import Wire
+from celery_jobs.message import Message
 from tests.support.shop import Act, Once, add, echo, note
 from tests.support.site import KEY_A, KEY_B
 
@@ -117,7 +117,7 @@ def test_a_changed_ciphertext_is_not_run(site, change, reason):
     dispatch(Act.s("job"))
     [record] = site.jobs.storage.pending()
     site.jobs.storage.purge(site.queue)
-    site.jobs.storage.push([change(Wire.unpack(record.message)).job(site.queue, 0, None)])
+    site.jobs.storage.push([change(Message.unpack(record.message)).job(site.queue, 0, None)])
     assert site.jobs.process() == 0
     [job] = site.jobs.failed()
     assert reason in job.fail_reason

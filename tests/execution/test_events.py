@@ -34,11 +34,13 @@ def test_a_listener_hears_of_a_job_that_began_before_it(anywhere, pool):
 
 def test_nothing_is_sent_or_counted_while_nobody_listens(site, monkeypatch):
     counts = []
-    monkeypatch.setattr(event_publisher.Audience, "pending", lambda *args: counts.append(args))
-    cursor, _ = site.jobs.storage.read(event_publisher.BOARD, None)
+    monkeypatch.setattr(
+        event_publisher.EventPublisher, "pending", lambda *args: counts.append(args)
+    )
+    cursor, _ = site.jobs.storage.read_published(event_publisher.BOARD, None)
     dispatch(Act.s("job"))
     assert site.jobs.process() == 1
-    assert (site.jobs.storage.read(event_publisher.BOARD, cursor)[1], counts) == ([], [])
+    assert (site.jobs.storage.read_published(event_publisher.BOARD, cursor)[1], counts) == ([], [])
 
 
 def test_a_listener_ends_after_its_timeout(site):

@@ -23,7 +23,7 @@ SETTLE_SECONDS = 60
 
 def leftovers(jobs):
     storage = jobs.storage
-    yield from (f"{t.jobs} {t.state} job(s)" for t in storage.tallies())
+    yield from (f"{t.jobs} {t.state} job(s)" for t in storage.queue_counts())
     if waiting := jobs.pending_count():
         yield f"{waiting} waiting"
     yield from (name for name, _, _ in storage.scan_values("unique:"))

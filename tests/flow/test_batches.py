@@ -55,7 +55,9 @@ def test_counts_are_exact_under_racing_workers_and_a_kill(anywhere):
     workers = [anywhere.worker(app=APP) for _ in range(2)]
     anywhere.until(lambda: get_batch(batch.id).succeeded > 100)
     workers[0].kill()
-    anywhere.until(lambda: len(reports(anywhere)) == 2 and not anywhere.jobs.storage.tallies(), 50)
+    anywhere.until(
+        lambda: len(reports(anywhere)) == 2 and not anywhere.jobs.storage.queue_counts(), 50
+    )
     assert reports(anywhere) == [("always", [1200, 1200, 0, 0]), ("then", [1200, 1200, 0, 0])]
 
 

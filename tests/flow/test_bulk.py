@@ -63,7 +63,7 @@ def test_no_payload_is_lost_when_workers_are_killed_mid_call(anywhere):
     anywhere.until(lambda: anywhere.lines("call"))
     doomed.kill()
     anywhere.worker(app=APP), anywhere.worker(app=APP)
-    anywhere.until(lambda: not anywhere.jobs.storage.tallies())
+    anywhere.until(lambda: not anywhere.jobs.storage.queue_counts())
     assert {payload for call in calls(anywhere) for payload in call} == set(payloads)
     assert list(anywhere.jobs.failed()) == []
 
@@ -77,14 +77,14 @@ def test_a_cancelled_expired_or_unreadable_job_leaves_the_others(site):
     site.other_app(jobs_key="z" * 32).send_task("bulk", ["unreadable"])
     time.sleep(0.01)
     assert (site.jobs.process(), calls(site)) == (2, [["a", "b"]])
-    assert (len(list(site.jobs.failed())), site.jobs.storage.tallies()) == (1, [])
+    assert (len(list(site.jobs.failed())), site.jobs.storage.queue_counts()) == (1, [])
 
 
 def test_a_limit_on_a_bulk_job_counts_calls(anywhere):
     for worker in [anywhere.worker(app=APP), anywhere.worker(app=APP)]:
         worker.ready()
     dispatch_many(SerialBulk.s(f"do sleep:0.01{n:02}") for n in range(40))
-    anywhere.until(lambda: not anywhere.jobs.storage.tallies())
+    anywhere.until(lambda: not anywhere.jobs.storage.queue_counts())
     assert (most_at_once(anywhere), sum(map(len, calls(anywhere)))) == (1, 40)
 
 

@@ -9,7 +9,7 @@ from sqlalchemy import create_engine
 from sqlalchemy.orm import Session
 
 from celery_jobs import ConfigurationError, Debounce, Unique, dispatch, dispatch_many
-from celery_jobs.storage import Demand, Outcome
+from celery_jobs.storage import ClaimRequest, Outcome
 from tests.support.flows import (
     APP,
     Debounced,
@@ -130,7 +130,7 @@ def test_rules_hold_for_a_sender_that_does_not_know_them(anywhere, task, runs):
     anywhere.started(runs)
     anywhere.until(lambda: anywhere.jobs.pending_count() == 0)
     anywhere.until(
-        lambda: sum(tally.jobs for tally in anywhere.jobs.storage.tallies()) == (runs == "a")
+        lambda: sum(tally.jobs for tally in anywhere.jobs.storage.queue_counts()) == (runs == "a")
     )
     assert anywhere.order() == [runs]
 
@@ -172,7 +172,7 @@ def test_the_later_of_two_foreign_jobs_wins_whichever_is_seen_first(site):
     assert site.spawn("-c", FOREIGN, Debounced.name, "b", "c").popen.wait(30) == 0
     site.configure(task_annotations={Debounced.name: {"debounce": Debounce(3600, key=by_data)}})
     storage = site.jobs.storage
-    [earlier] = storage.claim(Demand([site.queue], 1, 30))
+    [earlier] = storage.claim(ClaimRequest([site.queue], 1, 30))
     site.jobs.process()
     storage.finish([Outcome(earlier.claim, "release")])
     assert site.jobs.process() == 0

@@ -27,7 +27,7 @@ from celery_jobs import (
 from celery_jobs.admin import display
 from celery_jobs.encryption import envelope
 from celery_jobs.encryption.keys import Keyring
-from celery_jobs.message import Wire
+from celery_jobs.message import Message
 from celery_jobs.runtime import runtime_of
 from celery_jobs.storage import NewJob
 from tests.support.shop import Once, add
@@ -86,10 +86,10 @@ def test_json_is_written_as_kombus_is(value):
 
 @given(st.data())
 def test_a_damaged_short_message_raises_only_its_own_error(data):
-    whole = Wire("text/plain", "utf-8", {"task": "a"}, {"priority": 0}, b"body").pack_short("id")
+    whole = Message("text/plain", "utf-8", {"task": "a"}, {"priority": 0}, b"body").pack_short("id")
     at, patch = data.draw(st.integers(0, len(whole))), data.draw(st.binary(max_size=3))
     with suppress(UnreadableMessage):
-        assert isinstance(Wire.unpack(whole[:at] + patch + whole[at + 1 :]).headers, dict)
+        assert isinstance(Message.unpack(whole[:at] + patch + whole[at + 1 :]).headers, dict)
 
 
 @given(
@@ -104,7 +104,7 @@ def test_noise_is_never_an_envelope(noise, head):
 @given(st.binary(max_size=60) | JSON.map(lambda value: json.dumps(value).encode()))
 def test_parsers_raise_only_their_own_error(noise):
     with suppress(UnreadableMessage):
-        assert isinstance(Wire.unpack(noise).headers, dict)
+        assert isinstance(Message.unpack(noise).headers, dict)
     text = noise.decode("latin-1")
     assert len(list(attempt_errors.read(text, "id", RING))) == len(text.splitlines())
 
@@ -162,7 +162,7 @@ def test_a_compression_bomb_is_not_unpacked(site, monkeypatch, key):
         )
         kind = "application/x-celery-jobs-encrypted"
     site.jobs.storage.push(
-        [NewJob("bomb", "add", site.queue, 0, Wire(kind, "binary", headers, {}, body).pack())]
+        [NewJob("bomb", "add", site.queue, 0, Message(kind, "binary", headers, {}, body).pack())]
     )
     tracemalloc.start()
     site.jobs.process()

@@ -14,7 +14,7 @@ from kombu.exceptions import EncodeError, SerializerNotInstalled
 
 import celery_jobs
 from celery_jobs import ConfigurationError, Job, PayloadTooLarge, dispatch, dispatch_many
-from celery_jobs.message import Wire
+from celery_jobs.message import Message
 from celery_jobs.runtime import runtime_of
 from tests.support.shop import Act, add, echo, note
 from tests.support.site import KEY_A
@@ -191,7 +191,7 @@ def test_the_short_way_makes_what_celerys_does(site, key, options, argument):
     def send():
         result = Act.apply_async(["job"], {"data": argument}, "same", **options)
         job = site.jobs.get(result)
-        wire = Wire.unpack(job._record.message)
+        wire = Message.unpack(job._record.message)
         wire.headers["eta"] = bool(wire.headers["eta"])
         seen = {name: getattr(result, name) for name in vars(site.app.AsyncResult("same"))}
         seen |= {"on_ready": result.on_ready.ready, "copy": pickle.loads(pickle.dumps(result))}

@@ -7,7 +7,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_state_machine_as_test
 
-from celery_jobs.storage import Change, Claim, Demand, NewJob, Outcome, Wake
+from celery_jobs.storage import Change, Claim, ClaimRequest, NewJob, Outcome, Wake
 
 QUEUES = st.sampled_from("ab")
 PICK = st.integers(0, 20)
@@ -81,7 +81,7 @@ class Model(RuleBasedStateMachine):
     def claim(self, queue, limit):
         queue = self.prefix + queue
         expected = [] if queue in self.paused else self.where("ready", queue=queue)[:limit]
-        claimed = self.storage.claim(Demand([queue], limit, HOUR, reap=True))
+        claimed = self.storage.claim(ClaimRequest([queue], limit, HOUR, reap=True))
         assert [(job.id, job.attempts, job.cancelled) for job in claimed] == [
             (r.id, r.attempts, r.cancelled) for r in expected
         ]
@@ -172,7 +172,7 @@ class Model(RuleBasedStateMachine):
             }
         counted = [
             t.jobs
-            for t in self.storage.tallies()
+            for t in self.storage.queue_counts()
             if t.queue[:-1] == self.prefix and t.state != "running"
         ]
         assert sum(counted) == sum(

@@ -9,7 +9,7 @@ from contextlib import closing
 import pytest
 
 from celery_jobs import ConfigurationError, QueueUnavailable, dispatch
-from celery_jobs.storage import Demand, Outcome, open_storage
+from celery_jobs.storage import ClaimRequest, Outcome, open_storage
 from celery_jobs.testing.helpers import claim, job
 from tests.support.shop import Act, add
 
@@ -97,7 +97,7 @@ def test_no_connection_crosses_a_fork(site):
 
 def test_a_dispatch_is_synced_even_after_an_unsynced_write(site):
     dispatch(Act.s("first"))
-    site.jobs.storage.claim(Demand([site.queue], 1, 30))
+    site.jobs.storage.claim(ClaimRequest([site.queue], 1, 30))
     statements = []
     site.jobs.storage._database.read(lambda db: db.set_trace_callback(statements.append))
     dispatch(Act.s("second"))
@@ -131,7 +131,7 @@ def test_everyday_operations_do_not_grow_with_the_backlog(site):
         claim(storage, 5, reap=True), claim(storage, 5, "idle", reap=True), storage.next_due(["q"])
         next(storage.failed()), next(storage.pending()), list(storage.failed(id="7"))
         storage.get("7"), storage.cancel(["7"]), storage.flush(id="none"), storage.count("idle")
-        storage.flush(keep=10), storage.set_value("a", b"", 60), storage.post("board", b"")
+        storage.flush(keep=10), storage.set_value("a", b"", 60), storage.publish("board", b"")
         return len(steps)
 
     costs = []

@@ -6,13 +6,13 @@ import pytest
 from celery import signature
 
 from celery_jobs import dispatch
-from celery_jobs.message import Wire
+from celery_jobs.message import Message
 from celery_jobs.storage import NewJob
 from tests.support.shop import Act, echo
 
 
 def stored(site, id, body=b"[[], {}, {}]", content_type="application/json", **headers):
-    wire = Wire(content_type, "utf-8", {"task": "echo", "id": id, **headers}, {}, body)
+    wire = Message(content_type, "utf-8", {"task": "echo", "id": id, **headers}, {}, body)
     return NewJob(id, "echo", site.queue, 0, wire.pack())
 
 

@@ -58,7 +58,7 @@ def test_the_workers_own_time_limits(both_pools):
 def test_max_tasks_per_child(both_pools):
     dispatch_many(Act.s(str(n)) for n in range(30))
     both_pools.worker("--max-tasks-per-child", "4")
-    both_pools.until(lambda: not both_pools.jobs.storage.tallies())
+    both_pools.until(lambda: not both_pools.jobs.storage.queue_counts())
     assert max(Counter(start["pid"] for start in both_pools.starts()).values()) == 4
     assert len(both_pools.starts()) == 30
 
@@ -122,8 +122,8 @@ def test_what_was_claimed_ahead_of_the_prefetch_goes_back_when_jobs_turn_slow(an
     site.until(lambda: len(site.starts()) == 402)
     # On RabbitMQ, those that the broker has sent are in neither count for a second.
     site.until(lambda: site.jobs.pending_count() >= 200 - 8 - 8 * ("rabbit" in site.name))
-    tallies = site.jobs.storage.tallies
-    site.until(lambda: sum(t.jobs for t in tallies() if t.state == "running") <= 8)
+    queue_counts = site.jobs.storage.queue_counts
+    site.until(lambda: sum(t.jobs for t in queue_counts() if t.state == "running") <= 8)
     site.open("go")
     site.until(lambda: len(site.lines("end")) >= 600)
     assert max(Counter(site.order()).values()) == 1

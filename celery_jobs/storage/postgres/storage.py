@@ -20,7 +20,7 @@ from psycopg.rows import tuple_row
 from celery_jobs.errors import ConfigurationError, QueueUnavailable
 from celery_jobs.storage.base import Transactional, Watcher, interleave, new_token
 from celery_jobs.storage.postgres.pool import Connection, Pool
-from celery_jobs.storage.records import CLAIM_BYTES, Claim, Demand, NewJob, Outcome, Record
+from celery_jobs.storage.records import CLAIM_BYTES, Claim, ClaimRequest, NewJob, Outcome, Record
 from celery_jobs.storage.sql import queries
 from celery_jobs.storage.sql.queries import Statement
 from celery_jobs.storage.sql.storage import (
@@ -170,7 +170,7 @@ class PostgresStorage(SQLStorage, Transactional):
         elif jobs:
             self._call("push", _push_values(jobs))
 
-    def finish_and_claim(self, outcomes: Sequence[Outcome], demand: Demand) -> list[Record]:
+    def finish_and_claim(self, outcomes: Sequence[Outcome], demand: ClaimRequest) -> list[Record]:
         if others := [outcome for outcome in outcomes if outcome.action != "complete"]:
             self._write(transitions(sorted(others)))
         completed = [outcome.claim for outcome in outcomes if outcome.action == "complete"]

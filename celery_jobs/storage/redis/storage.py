@@ -11,7 +11,7 @@ from typing import Any
 
 from celery_jobs.errors import ConfigurationError
 from celery_jobs.storage.base import (
-    PAUSE_NEWS,
+    CONTROL_TOPIC,
     Capped,
     Coordinator,
     Inspectable,
@@ -28,16 +28,16 @@ from celery_jobs.storage.records import (
     WAITING,
     Change,
     Claim,
-    Demand,
+    ClaimRequest,
+    ClaimState,
     FailureGroup,
-    Held,
     NewJob,
     Outcome,
+    QueueCount,
     Record,
     Retention,
+    Snapshot,
     State,
-    Tally,
-    View,
 )
 from celery_jobs.storage.redis.memory import Memory
 from celery_jobs.storage.redis.scripts import (
@@ -118,13 +118,13 @@ class RedisStorage(Storage, Inspectable, Watchable, Coordinator, Capped, Noticeb
         when_full = self.is_follow_up() or all(job.prunable for job in jobs)
         request.send({"jobs": request.jobs(jobs), "when_full": when_full}, replicated=True)
 
-    def claim(self, demand: Demand) -> list[Record]:
+    def claim(self, demand: ClaimRequest) -> list[Record]:
         return self.finish_and_claim((), demand)
 
     def finish(self, outcomes: Sequence[Outcome]) -> None:
-        self.finish_and_claim(outcomes, Demand((), 0, 0))
+        self.finish_and_claim(outcomes, ClaimRequest((), 0, 0))
 
-    def finish_and_claim(self, outcomes: Sequence[Outcome], demand: Demand) -> list[Record]:
+    def finish_and_claim(self, outcomes: Sequence[Outcome], demand: ClaimRequest) -> list[Record]:
         request, token = self._request("turn"), new_token()
         asked = {
             **demand._asdict(),
@@ -245,15 +245,15 @@ class RedisStorage(Storage, Inspectable, Watchable, Coordinator, Capped, Noticeb
                 total, cursor = total + purged, last and f"({last.decode()}"
         return total
 
-    def tallies(self) -> list[Tally]:
+    def queue_counts(self) -> list[QueueCount]:
         running = defaultdict(list)
         for job in self._running():
             running[job.queue].append(job)
         return [
-            Tally(queue.decode(), state.decode(), jobs, float(since))
+            QueueCount(queue.decode(), state.decode(), jobs, float(since))
             for queue, state, jobs, since in self._run("tallies")
         ] + [
-            Tally(queue, "running", len(jobs), min(jobs).available_at)
+            QueueCount(queue, "running", len(jobs), min(jobs).available_at)
             for queue, jobs in running.items()
         ]
 
@@ -321,12 +321,12 @@ class RedisStorage(Storage, Inspectable, Watchable, Coordinator, Capped, Noticeb
     def members(self, name: str) -> set[str]:
         return self._set(f"value:{name}")
 
-    def post(self, board: str, notice: bytes) -> None:
+    def publish(self, board: str, notice: bytes) -> None:
         request = self._request("post")
         request.blob(notice)
-        request.send({"board": board, "ttl": self.NOTICE_SECONDS * 1000})
+        request.send({"board": board, "ttl": self.MESSAGE_SECONDS * 1000})
 
-    def read(self, board: str, cursor: str | None) -> tuple[str, list[bytes]]:
+    def read_published(self, board: str, cursor: str | None) -> tuple[str, list[bytes]]:
         stream = f"{self._prefix}board:{board}"
         if cursor is None:
             last = self._server.run("XREVRANGE", stream, "+", "-", "COUNT", 1)
@@ -364,13 +364,13 @@ class RedisStorage(Storage, Inspectable, Watchable, Coordinator, Capped, Noticeb
 
     # Coordination
 
-    def look(self, names: Sequence[str], claims: Sequence[Claim] = ()) -> View:
+    def snapshot(self, names: Sequence[str], claims: Sequence[Claim] = ()) -> Snapshot:
         now, values, jobs = self._run("look", names=list(names), **claim_lists(claims))
         found = (
             (claim, json.loads(text)) for claim, text in zip(claims, jobs, strict=True) if text
         )
-        held = {claim: Held(job.get("ties", ""), "cancelled" in job) for claim, job in found}
-        return View(float(now), dict(zip(names, values, strict=True)), held)
+        held = {claim: ClaimState(job.get("ties", ""), "cancelled" in job) for claim, job in found}
+        return Snapshot(float(now), dict(zip(names, values, strict=True)), held)
 
     def commit(self, change: Change) -> bool:
         request = self._request("commit")
@@ -393,19 +393,19 @@ class RedisStorage(Storage, Inspectable, Watchable, Coordinator, Capped, Noticeb
         }
         return bool(request.send(asked, replicated=change.must_last))
 
-    def peek(self, line: str, queue: str, limit: int) -> list[float]:
+    def peek_wait_queue(self, line: str, queue: str, limit: int) -> list[float]:
         return (
             list(map(float, self._run("peek", line=line, queue=queue, limit=limit)))
             if limit
             else []
         )
 
-    def claim_line(self, line: str, queue: str, limit: int, lease: float) -> list[Record]:
+    def claim_wait_queue(self, line: str, queue: str, limit: int, lease: float) -> list[Record]:
         asked = {"line": line, "queue": queue, "limit": limit, "lease": lease, "token": new_token()}
         return to_records(self._run("claim_line", **asked), str(asked["token"]))
 
     def set_paused(self, queue: str, paused: bool) -> None:
-        asked = {"queue": queue, "paused": paused, "news": PAUSE_NEWS}
+        asked = {"queue": queue, "paused": paused, "news": CONTROL_TOPIC}
         self._request("pause").send(asked, replicated=True)
 
     def paused(self) -> set[str]:

@@ -7,7 +7,7 @@ from itertools import takewhile
 from typing import Any, NamedTuple
 
 from celery_jobs.storage.base import (
-    PAUSE_NEWS,
+    CONTROL_TOPIC,
     Coordinator,
     Inspectable,
     Noticeboard,
@@ -20,16 +20,16 @@ from celery_jobs.storage.records import (
     WAITING,
     Change,
     Claim,
-    Demand,
+    ClaimRequest,
+    ClaimState,
     FailureGroup,
-    Held,
     NewJob,
     Outcome,
+    QueueCount,
     Record,
     Retention,
+    Snapshot,
     State,
-    Tally,
-    View,
     Wake,
 )
 from celery_jobs.storage.sql.queries import Statement
@@ -63,11 +63,11 @@ class SQLStorage(Storage, Inspectable, Watchable, Coordinator, Noticeboard):
     def push(self, jobs: Sequence[NewJob]) -> None:
         self._write(_pushes(jobs), durable=True, wake=_queues_of(jobs))
 
-    def claim(self, demand: Demand) -> list[Record]:
+    def claim(self, demand: ClaimRequest) -> list[Record]:
         return self.finish_and_claim((), demand)
 
     def finish(self, outcomes: Sequence[Outcome]) -> None:
-        self.finish_and_claim(outcomes, Demand((), 0, 0))
+        self.finish_and_claim(outcomes, ClaimRequest((), 0, 0))
 
     def renew(self, claims: Sequence[Claim], lease: float, *, started: bool = False) -> list[Claim]:
         ordered = sorted(claims)  # One locking order for everyone.
@@ -201,17 +201,17 @@ class SQLStorage(Storage, Inspectable, Watchable, Coordinator, Noticeboard):
     def members(self, name: str) -> set[str]:
         return {member for (member,) in self._read("members", name=name)}
 
-    def post(self, board: str, notice: bytes) -> None:
-        values = {"board": board, "notice": notice, "ttl": self.NOTICE_SECONDS}
+    def publish(self, board: str, notice: bytes) -> None:
+        values = {"board": board, "notice": notice, "ttl": self.MESSAGE_SECONDS}
         self._write([("tidy_board", values), ("post", values)], wake=[board])
 
-    def read(self, board: str, cursor: str | None) -> tuple[str, list[bytes]]:
+    def read_published(self, board: str, cursor: str | None) -> tuple[str, list[bytes]]:
         if cursor is None:
             return str(self._read("last_notice")[0][0]), []
         rows = self._read("read_notices", board=board, key=int(cursor), limit=PAGE_ROWS)
         return str(rows[-1][0]) if rows else cursor, [notice for _, notice in rows]
 
-    def look(self, names: Sequence[str], claims: Sequence[Claim] = ()) -> View:
+    def snapshot(self, names: Sequence[str], claims: Sequence[Claim] = ()) -> Snapshot:
         [[(now,)], values, rows] = self._query(
             [
                 ("clock", {}),
@@ -219,8 +219,8 @@ class SQLStorage(Storage, Inspectable, Watchable, Coordinator, Noticeboard):
                 ("held", {"keys": [claim.key for claim in claims]}),
             ]
         )
-        held = {Claim(key, token): Held(ties, bool(flag)) for key, token, ties, flag in rows}
-        return View(
+        held = {Claim(key, token): ClaimState(ties, bool(flag)) for key, token, ties, flag in rows}
+        return Snapshot(
             now, dict.fromkeys(names) | dict(values), {c: held[c] for c in claims if c in held}
         )
 
@@ -249,10 +249,10 @@ class SQLStorage(Storage, Inspectable, Watchable, Coordinator, Noticeboard):
     def _syncs(self, change: Change) -> bool:
         return change.must_last
 
-    def peek(self, line: str, queue: str, limit: int) -> list[float]:
+    def peek_wait_queue(self, line: str, queue: str, limit: int) -> list[float]:
         return [since for (since,) in self._read("peek", line=line, queue=queue, limit=limit)]
 
-    def claim_line(self, line: str, queue: str, limit: int, lease: float) -> list[Record]:
+    def claim_wait_queue(self, line: str, queue: str, limit: int, lease: float) -> list[Record]:
         values = {
             "line": line,
             "queue": queue,
@@ -266,15 +266,15 @@ class SQLStorage(Storage, Inspectable, Watchable, Coordinator, Noticeboard):
 
     def set_paused(self, queue: str, paused: bool) -> None:
         statement = "pause" if paused else "resume", {"queue": queue}
-        self._write([statement], durable=True, wake=[queue, PAUSE_NEWS])
+        self._write([statement], durable=True, wake=[queue, CONTROL_TOPIC])
 
     def paused(self) -> set[str]:
         return {queue for (queue,) in self._read("paused")}
 
-    def tallies(self) -> list[Tally]:
+    def queue_counts(self) -> list[QueueCount]:
         states: tuple[State, ...] = (*WAITING, "running")
         return [
-            Tally(queue, state, *row)
+            QueueCount(queue, state, *row)
             for state in states
             for queue in self._queues(state)
             for row in self._read("tally", state=state, queue=queue)

@@ -14,7 +14,7 @@ from typing import Any
 from celery_jobs.errors import ConfigurationError
 from celery_jobs.storage.base import Watcher, new_token, take_turns
 from celery_jobs.storage.paging import STEP_ROWS
-from celery_jobs.storage.records import CLAIM_BYTES, Change, Demand, Outcome, Record
+from celery_jobs.storage.records import CLAIM_BYTES, Change, ClaimRequest, Outcome, Record
 from celery_jobs.storage.sql import queries
 from celery_jobs.storage.sql.queries import Statement
 from celery_jobs.storage.sql.storage import (
@@ -74,7 +74,7 @@ class SQLiteStorage(SQLStorage):
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.path, self._database.timeout)
 
-    def finish_and_claim(self, outcomes: Sequence[Outcome], demand: Demand) -> list[Record]:
+    def finish_and_claim(self, outcomes: Sequence[Outcome], demand: ClaimRequest) -> list[Record]:
         # An idle worker looks first, and so never takes the write lock.
         if not outcomes:
             asks = [("has_work", {**demand._asdict(), "queue": queue}) for queue in demand.queues]
@@ -192,7 +192,7 @@ def _run(db: Connection, statement: Statement, now: float, woken: set[str]) -> W
     return Written(cursor.rowcount, rows)
 
 
-def _take(db: Connection, demand: Demand, now: float) -> list[Record]:
+def _take(db: Connection, demand: ClaimRequest, now: float) -> list[Record]:
     queues, limit, lease, _, min_priority = demand
     for queue in queues:
         if due := db.execute(SQL["due"], (queue, now, max(limit, STEP_ROWS))).fetchall():

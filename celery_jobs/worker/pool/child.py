@@ -34,13 +34,13 @@ from celery_jobs.storage.records import MAX_PRIORITY
 from celery_jobs.worker import announce
 from celery_jobs.worker.claims import Claims
 from celery_jobs.worker.delivery import StoredDelivery
-from celery_jobs.worker.fetcher import Feed
+from celery_jobs.worker.fetcher import Fetcher
 from celery_jobs.worker.inline import ThisThread, make_request
 from celery_jobs.worker.order import plan_for
-from celery_jobs.worker.poller import Pump
+from celery_jobs.worker.poller import Poller
 from celery_jobs.worker.pool import slots as status
-from celery_jobs.worker.pool.slots import Board
-from celery_jobs.worker.quarantine import Suspects
+from celery_jobs.worker.pool.slots import SlotTable
+from celery_jobs.worker.quarantine import Quarantine
 from celery_jobs.worker.reception import Reception
 from celery_jobs.worker.request import Request
 
@@ -52,7 +52,7 @@ _CELERYS_HEADERS = {*usual_headers(""), "task", "origin", "ignore_result"}
 class SharedClaims(Claims):
     """Mirrors the claims on the board."""
 
-    board: Board
+    board: SlotTable
     #: The slot of the job that is being received, and may be gathering others.
     leader = -1
 
@@ -69,19 +69,19 @@ class SharedClaims(Claims):
         self.board.remove([outcome.claim for outcome in outcomes])
 
 
-class Child(Feed):
+class Child(Fetcher):
     def __init__(
-        self, runtime: Runtime, consumer: Any, board: Board, pipe: Any, limits: tuple[Any, Any]
+        self, runtime: Runtime, consumer: Any, board: SlotTable, pipe: Any, limits: tuple[Any, Any]
     ) -> None:
         settings = runtime.settings
         claims = SharedClaims.configured(runtime.lasting_storage, settings)
         claims.board, self._shared = board, claims
-        super().__init__(Pump(claims), self._take_on)
+        super().__init__(Poller(claims), self._take_on)
         claims.on_change = self._on_change
-        self.on_empty = runtime.audience.queue_empty
+        self.on_empty = runtime.event_publisher.queue_empty
         self._runtime, self._consumer, self._board, self._pipe = runtime, consumer, board, pipe
-        self._suspects = Suspects(consumer.pool.suspects_lock)
-        self._reception = Reception(runtime.tasks, self._suspects)
+        self._quarantine = Quarantine(consumer.pool.quarantine_lock)
+        self._reception = Reception(runtime.tasks, self._quarantine)
         self._trace = fast_trace_task if runtime.app.use_fast_trace_task else trace_task_ret
         self._jobs_left, self._max_kilobytes = limits[0] or math.inf, limits[1]
         self._ran = 0
@@ -99,10 +99,10 @@ class Child(Feed):
     # The loop
 
     def serve(self) -> int:
-        self.pump.listen(self._pipe.fileno(), self._obey)
+        self.poller.listen(self._pipe.fileno(), self._obey)
         self._obey()
         while self.exit_code is None:
-            self.pump.wait(REPORT_SECONDS if self._counts else 1.0)
+            self.poller.wait(REPORT_SECONDS if self._counts else 1.0)
             if self._counts and time.monotonic() - self._reported > REPORT_SECONDS:
                 self._report()
         self.claimed.clear()
@@ -111,7 +111,7 @@ class Child(Feed):
         self._report()
         with suppress(QueueUnavailable):  # The main process then settles what the board shows.
             self.claims.close()
-        self.pump.close()
+        self.poller.close()
         return self.exit_code
 
     def _report(self) -> None:
@@ -129,7 +129,7 @@ class Child(Feed):
     def _apply(self, queues: list[str], events: bool, stamps: dict[str, Any], stop: bool) -> None:
         self.queues.clear()
         self.queues += queues
-        self.hopeful = True
+        self.may_have_jobs = True
         state.revoked_stamps.update(stamps)
         if events != bool(self._eventer):
             app, hostname = self._runtime.app, self._consumer.hostname
@@ -139,26 +139,26 @@ class Child(Feed):
 
     def _on_change(self) -> None:
         if threading.get_ident() != self._main_thread:
-            self.pump.ring()
+            self.poller.wake()
 
     def _refill(self, now: float) -> None:
         if self.claimed:
             return
-        self.pace.measure(self._ran)
-        limit = min(self.pace.size, self._jobs_left)
+        self.batch_size.measure(self._ran)
+        limit = min(self.batch_size.size, self._jobs_left)
         self._clearing &= bool(self._awaiting)
         if self._awaiting:
             room = self._runtime.settings.async_concurrency - len(self._awaiting)
             limit = 0 if self._clearing else min(limit, room)
-        if self.hopeful and self.queues and limit > 0 and self.exit_code is None:
+        if self.may_have_jobs and self.queues and limit > 0 and self.exit_code is None:
             self._claim(int(limit), -MAX_PRIORITY)
-            self.pace.restart(self._ran)
+            self.batch_size.restart(self._ran)
         else:
             self.claims.flush()
 
     def turn(self, news: set[str], poll: bool) -> bool:
         delivered = super().turn(news, poll)
-        self._suspects.tidy()
+        self._quarantine.tidy()
         if delivered:
             self.next_turn = 0.0
         return delivered or self.exit_code is not None
@@ -171,11 +171,11 @@ class Child(Feed):
         full = self._awaiting and not self._has_room_beside(job)
         if self.exit_code is not None or self._jobs_left <= 0 or full:
             claims.settle(Outcome(job.claim, "release"))
-            self.hopeful = True
+            self.may_have_jobs = True
             return
         if not board.start(slot):
             claims.forget(job.claim)
-            self.hopeful = True
+            self.may_have_jobs = True
             return
         self._ran += 1
         message = StoredMessage(job, claims)
@@ -229,7 +229,7 @@ class Child(Feed):
             self.exit_code = 1
         finally:
             self._awaiting.discard(slot)
-            self.pump.ring()
+            self.poller.wake()
 
     def _run(self, message: Any, delivery: StoredDelivery, slot: int) -> None:
         headers, task = message.headers, delivery.task
@@ -334,7 +334,9 @@ class _Supervised(ThisThread):
         super().apply_async(work, args, *rest, **callbacks)
 
 
-def main(runtime: Runtime, consumer: Any, board: Board, pipe: Any, limits: tuple[Any, Any]) -> None:
+def main(
+    runtime: Runtime, consumer: Any, board: SlotTable, pipe: Any, limits: tuple[Any, Any]
+) -> None:
     process_initializer(runtime.app, consumer.hostname)
     for name in ("SIGQUIT", "SIGTERM"):
         signal.signal(getattr(signal, name), signal.SIG_DFL)

@@ -34,8 +34,8 @@ from celery_jobs.worker.pool.slots import (
     RIDING,
     RUNNING,
     TAKEN,
-    Board,
     Entry,
+    SlotTable,
 )
 
 logger = logging.getLogger(__name__)
@@ -46,12 +46,12 @@ SLOW_SECONDS = 0.04
 KILL_SECONDS = 2.0
 
 
-class Handle:
+class ChildProcess:
     def __init__(
         self, runtime: Runtime, consumer: Any, claims: Claims, pool: Any, index: int
     ) -> None:
         self._runtime, self._consumer, self._claims, self._pool = runtime, consumer, claims, pool
-        self.board, self.index = Board(), index
+        self.board, self.index = SlotTable(), index
         self.pipe, theirs = billiard.Pipe()
         limits = pool.options.get("maxtasksperchild"), pool.options.get("max_memory_per_child")
         self.process = billiard.get_context("fork").Process(

@@ -18,9 +18,9 @@ from celery_jobs.errors import ConfigurationError, QueueUnavailable
 from celery_jobs.runtime import Broker, runtime_of
 from celery_jobs.storage import Listable
 from celery_jobs.worker.claims import Claims
-from celery_jobs.worker.fetcher import Feed
-from celery_jobs.worker.poller import Pump
-from celery_jobs.worker.pool.child_process import Handle
+from celery_jobs.worker.fetcher import Fetcher
+from celery_jobs.worker.poller import Poller
+from celery_jobs.worker.pool.child_process import ChildProcess
 
 logger = logging.getLogger(__name__)
 
@@ -41,9 +41,9 @@ class Pool(BasePool):  # type: ignore[misc]
         self._runtime = runtime = runtime_of(self.app)
         self._refuse_what_it_cannot_honour()
         self._claims = Claims.configured(runtime.lasting_storage, runtime.settings)
-        self.suspects_lock = tempfile.TemporaryFile()  # noqa: SIM115
+        self.quarantine_lock = tempfile.TemporaryFile()  # noqa: SIM115
         self._consumer: Any = None
-        self._handles: list[Handle] = []
+        self._handles: list[ChildProcess] = []
         self._queues: list[str] = []
         self._told: Any = None
         self._revoked: set[str] = set()
@@ -86,9 +86,9 @@ class Pool(BasePool):  # type: ignore[misc]
                 "throttle, or the prefork pool"
             )
 
-    def feed_for(self, consumer: Any) -> Callable[..., Feed]:
+    def feed_for(self, consumer: Any) -> Callable[..., Fetcher]:
         self._consumer = consumer
-        return lambda pump, deliver: _Supervisor(pump, deliver, self)
+        return lambda poller, deliver: _Supervisor(poller, deliver, self)
 
     # Supervision
 
@@ -119,7 +119,7 @@ class Pool(BasePool):  # type: ignore[misc]
                     handle.give_back(math.inf)  # Or a claimed job could start after this look.
                     handle.supervise(slow_after=0.0)
 
-    def _look_after(self, handle: Handle, blameless: bool = False) -> bool:
+    def _look_after(self, handle: ChildProcess, blameless: bool = False) -> bool:
         with suppress(QueueUnavailable):
             if handle.process.is_alive():
                 return handle.supervise()
@@ -143,10 +143,12 @@ class Pool(BasePool):  # type: ignore[misc]
             taken = {handle.index for handle in self._handles if handle.process.is_alive()}
             index = next(n for n in count() if n not in taken)
             signals.worker_before_create_process.send(sender=self)
-            self._handles.append(Handle(self._runtime, self._consumer, self._claims, self, index))
+            self._handles.append(
+                ChildProcess(self._runtime, self._consumer, self._claims, self, index)
+            )
             self._handles[-1].tell(**self._news())
 
-    def _retire(self, handle: Handle) -> None:
+    def _retire(self, handle: ChildProcess) -> None:
         handle.stopping = True
         handle.tell(**self._news())
 
@@ -265,13 +267,13 @@ class _StandIn:
     pass
 
 
-class _Supervisor(Feed):
+class _Supervisor(Fetcher):
     """The main process claims nothing. Its feed only knows the queues, and gives the pool turns."""
 
-    def __init__(self, pump: Pump, deliver: Any, pool: Pool) -> None:
-        super().__init__(pump, deliver)
+    def __init__(self, poller: Poller, deliver: Any, pool: Pool) -> None:
+        super().__init__(poller, deliver)
         self._pool, self.next_turn, self._alert_until = pool, 0.0, 0.0
-        pump.on_command = pool.catch_up
+        poller.on_command = pool.catch_up
 
     def turn(self, news: set[str], poll: bool) -> bool:
         if poll and not self.claims.down:

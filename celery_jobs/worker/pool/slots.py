@@ -32,7 +32,7 @@ class Entry(NamedTuple):
     since: float
 
 
-class Board:
+class SlotTable:
     """CLAIMED → RUNNING → COMPLETED (which anyone can store) or ENDED → FREE once stored.
 
     The main process turns CLAIMED to TAKEN when it gives the job back, and RUNNING to DOOMED when
