@@ -10,7 +10,7 @@ from celery_jobs import codec, parsing
 from celery_jobs.encryption.formats import INERT
 from celery_jobs.errors import ConfigurationError
 from celery_jobs.runtime import Broker, Runtime, runtime_of
-from celery_jobs.storage import Listable, ValueStore
+from celery_jobs.storage import FullStorage
 
 #: How long a job may take to come from a broker, and still find that it was cancelled.
 REMEMBER_SECONDS = 30 * 24 * 3600
@@ -20,11 +20,11 @@ def cancel_note(id: str) -> str:
     return f"cancelled:{id}"
 
 
-def cancel(runtime: Runtime, storage: Listable, ids: list[str]) -> None:
-    if runtime.broker is Broker.OTHER and isinstance(storage, ValueStore):
+def cancel(runtime: Runtime, storage: FullStorage, ids: list[str]) -> None:
+    if runtime.broker is Broker.OTHER and isinstance(storage, FullStorage):
         for id in ids:  # First, as a worker may be moving the job into the storage right now.
             storage.set_value(cancel_note(id), b"1", REMEMBER_SECONDS)
-    storage.cancel(ids)
+    storage.cancel([job.key for job in storage.find(ids)])
 
 
 class DurableRevoke(Control):  # type: ignore[misc]
@@ -55,11 +55,11 @@ class DurableRevoke(Control):  # type: ignore[misc]
 
     discard_all = purge
 
-    def _listable_storage(self) -> Listable | None:
+    def _listable_storage(self) -> FullStorage | None:
         runtime = runtime_of(self.app)
         try:
             storage = runtime.storage
             storage.check()
         except ConfigurationError:  # Then it holds no jobs, and plain tasks must keep working.
             return None
-        return storage if isinstance(storage, Listable) else None
+        return storage if isinstance(storage, FullStorage) else None

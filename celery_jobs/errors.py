@@ -16,6 +16,14 @@ class QueueUnavailable(OperationalError):  # type: ignore[misc]
     id: str | None = None
 
 
+class Contention(QueueUnavailable):
+    """Other writers kept the storage locked for too long. Nothing was written."""
+
+
+class StorageRefused(RuntimeError):
+    """The storage will never take this write: it is too large, or malformed."""
+
+
 class PayloadTooLarge(EncodeError, ValueError):  # type: ignore[misc]
     """A job is larger than `jobs_max_payload`."""
 
@@ -57,4 +65,11 @@ class NotInJob(RuntimeError):
 
 
 #: Those whose text says all that an operator needs, with no traceback.
-EXPLAINED = (ConfigurationError, QueueUnavailable, JobNotFound, ChordFailed, NotListable)
+EXPLAINED = (
+    ConfigurationError,
+    QueueUnavailable,
+    StorageRefused,
+    JobNotFound,
+    ChordFailed,
+    NotListable,
+)

@@ -9,7 +9,7 @@ from typing import Any
 from celery_jobs import attempt_errors, events
 from celery_jobs.encryption.keys import Keyring
 from celery_jobs.errors import QueueUnavailable
-from celery_jobs.storage import Noticeboard, Storage, ValueStore
+from celery_jobs.storage import FullStorage, Storage
 
 logger = logging.getLogger(__name__)
 
@@ -33,7 +33,7 @@ class EventPublisher:
             self._recheck_at = now + RECHECK_SECONDS
             try:
                 storage = self._storage()
-                self._listening = isinstance(storage, ValueStore) and storage.get_values(
+                self._listening = isinstance(storage, FullStorage) and storage.get_values(
                     [LISTENERS]
                 ) != [None]
             except QueueUnavailable:  # Each further try could hold a job up for a whole timeout.
@@ -56,7 +56,7 @@ class EventPublisher:
             fields, storage = make(), self._storage()
             if signal.receivers:
                 signal.send(sender=task, **readable(fields, self._keyring))
-            if self.is_listening() and isinstance(storage, Noticeboard):
+            if self.is_listening() and isinstance(storage, FullStorage):
                 storage.publish(BOARD, json.dumps({"type": signal.name, **fields}).encode())
         except QueueUnavailable as error:
             logger.warning("The event %s was not sent: %s", signal.name, error)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from celery_jobs import event_publisher
 from celery_jobs.errors import ConfigurationError, QueueUnavailable
 from celery_jobs.runtime import Runtime
-from celery_jobs.storage import Noticeboard, ValueStore
+from celery_jobs.storage import FullStorage
 from celery_jobs.worker.claims import Claims
 from celery_jobs.worker.poller import Poller
 
@@ -40,9 +40,9 @@ class Listener:
 
     def __init__(self, runtime: Runtime, timeout: float | None) -> None:
         storage = runtime.storage
-        if not (isinstance(storage, Noticeboard) and isinstance(storage, ValueStore)):
+        if not (isinstance(storage, FullStorage) and isinstance(storage, FullStorage)):
             raise ConfigurationError(
-                f"listen() needs a Noticeboard and ValueStore; {type(storage).__name__} is not"
+                f"listen() needs a FullStorage and FullStorage; {type(storage).__name__} is not"
             )
         self._board, self._values, self._keyring = storage, storage, runtime.settings.keyring
         self._timeout, self.next_turn = timeout, math.inf

@@ -12,6 +12,7 @@ from celery_jobs.errors import (
     PayloadTooLarge,
     QueueUnavailable,
     ResultDropped,
+    StorageRefused,
     UnreadableMessage,
     WrongArguments,
 )
@@ -77,6 +78,7 @@ __all__ = [
     "ResultDropped",
     "Runner",
     "Storage",
+    "StorageRefused",
     "Throttle",
     "Unique",
     "UnreadableMessage",

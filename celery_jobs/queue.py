@@ -15,14 +15,13 @@ from celery_jobs.broker import backlog
 from celery_jobs.control import cancel
 from celery_jobs.errors import ConfigurationError, JobNotFound, NotListable
 from celery_jobs.flow import batches
-from celery_jobs.flow.transaction import coordinator
 from celery_jobs.listener import Listener
 from celery_jobs.publish import transactions
 from celery_jobs.publish.dispatch import Dispatcher, as_signature
 from celery_jobs.queued_job import QueuedJob
 from celery_jobs.replay import replay
 from celery_jobs.runtime import Broker, Runtime, current_app, find_runtime, runtime_of
-from celery_jobs.storage import Listable, Record, Storage
+from celery_jobs.storage import FullStorage, Record, Storage, require_full
 from celery_jobs.worker.inline import process
 from celery_jobs.worker.runner import Runner
 
@@ -177,10 +176,10 @@ class JobQueue:
 
     def pause(self, queue: str) -> None:
         """No job of this queue starts, on any worker, until `resume`. Dispatches still succeed."""
-        coordinator(self.storage, "pause()").set_paused(parsing.label("queue", queue), True)
+        require_full(self.storage, "pause()").set_paused(parsing.label("queue", queue), True)
 
     def resume(self, queue: str) -> None:
-        coordinator(self.storage, "resume()").set_paused(parsing.label("queue", queue), False)
+        require_full(self.storage, "resume()").set_paused(parsing.label("queue", queue), False)
 
     def failed(self, queue: str | None = None, name: str | None = None) -> Iterator[QueuedJob]:
         """The failed jobs, newest first."""
@@ -235,15 +234,15 @@ class JobQueue:
     def get(self, id: str) -> QueuedJob | None:
         """A job that is waiting, running or failed. A completed one is no longer stored."""
         id, storage = _job_id(id), self.storage
-        record = None if isinstance(storage, Listable) else next(storage.failed(id=id), None)
+        record = None if isinstance(storage, FullStorage) else next(storage.failed(id=id), None)
         record = record or self._listable("get").get(id)
         return record and QueuedJob.of(record, self._runtime)
 
-    def _listable(self, method: str) -> Listable:
-        if isinstance(storage := self.storage, Listable):
+    def _listable(self, method: str) -> FullStorage:
+        if isinstance(storage := self.storage, FullStorage):
             return storage
         raise NotListable(
-            f"{method}() needs a Listable storage, which {type(storage).__name__} is not; "
+            f"{method}() needs a FullStorage storage, which {type(storage).__name__} is not; "
             "pending_count() and failed() work on every storage"
         )
 

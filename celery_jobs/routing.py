@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from celery_jobs.errors import ConfigurationError
-from celery_jobs.storage import Storage, ValueStore
+from celery_jobs.storage import FullStorage, Storage
 
 
 def _topic_matches(binding_key: str, routing_key: str) -> bool:
@@ -28,7 +28,7 @@ def matches(kind: str, binding_key: str, routing_key: str) -> bool:
 
 def save_binding(storage: Storage, exchange: str, kind: str, key: str, queue: str) -> None:
     """So that a sender that knows only the exchange can reach the queue."""
-    if isinstance(storage, ValueStore):
+    if isinstance(storage, FullStorage):
         storage.add_member(f"bindings:{exchange}", json.dumps([kind, key, queue]), None)
 
 
@@ -49,7 +49,7 @@ def destinations(
         if bound.exchange and bound.exchange.name == name
         if not (bound.exchange.type == "fanout" and queue.auto_delete)
     ]
-    if isinstance(storage, ValueStore):
+    if isinstance(storage, FullStorage):
         bindings += map(json.loads, storage.members(f"bindings:{name}"))
     return sorted({queue for kind, key, queue in bindings if matches(kind, key, routing_key or "")})
 

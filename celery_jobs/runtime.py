@@ -16,12 +16,9 @@ from kombu.serialization import prepare_accept_content
 from celery_jobs.encryption.policy import Policy
 from celery_jobs.errors import ConfigurationError
 from celery_jobs.event_publisher import EventPublisher
-from celery_jobs.execution.attempt import current_attempt
 from celery_jobs.flow.names import load_salt
-from celery_jobs.flow.transaction import coordinator
 from celery_jobs.settings import Settings
-from celery_jobs.storage import Storage, open_storage
-from celery_jobs.storage.base import Capped
+from celery_jobs.storage import Storage, open_storage, require_full
 from celery_jobs.storage.sqlite import SQLiteStorage
 
 EAGER = "task_always_eager"
@@ -120,8 +117,6 @@ class Runtime:
         if self._storage is None:
             with self._resolving:
                 storage = self._storage or self._resolve_storage()
-                if isinstance(storage, Capped):
-                    storage.is_follow_up = _is_follow_up
                 if isinstance(storage, SQLiteStorage):
                     exempts_none = all(self.settings.encrypt_tasks.values())
                     storage.is_encrypted = self.encryption.requires and exempts_none
@@ -183,18 +178,13 @@ class Runtime:
     def flow_salt(self) -> bytes:
         if (storage := self.storage) not in self._salts:
             self._salts[storage] = load_salt(
-                coordinator(storage, "A flow rule"), self.settings.keyring
+                require_full(storage, "A flow rule"), self.settings.keyring
             )
         return self._salts[storage]
 
     @cached_property
     def event_publisher(self) -> EventPublisher:
         return EventPublisher(lambda: self.storage, self.settings.keyring)
-
-
-def _is_follow_up() -> bool:
-    attempt = current_attempt.get()
-    return bool(attempt and attempt.returned)
 
 
 def find_runtime(app: Any) -> Runtime | None:

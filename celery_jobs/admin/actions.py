@@ -3,9 +3,9 @@
 from celery_jobs import parsing
 from celery_jobs.admin.selection import inspectable
 from celery_jobs.errors import ConfigurationError, JobNotFound
-from celery_jobs.flow.transaction import coordinator
 from celery_jobs.queue import JobQueue
 from celery_jobs.runtime import Broker, Runtime
+from celery_jobs.storage import require_full
 from celery_jobs.worker import heartbeat
 
 
@@ -20,7 +20,7 @@ def cancel_one(runtime: Runtime, id: str) -> None:
 
 def set_paused(runtime: Runtime, queue: str, paused: bool) -> str:
     """Return the queue's name as it is spelled."""
-    storage, name = coordinator(runtime.storage, "pause()"), parsing.label("queue", queue)
+    storage, name = require_full(runtime.storage, "pause()"), parsing.label("queue", queue)
     known = {*runtime.known_queues(), *inspectable(runtime).queues(), *storage.paused()}
     known.update(one for worker in heartbeat.workers(storage) for one in worker["queues"])
     if name not in known:

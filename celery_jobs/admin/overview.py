@@ -10,16 +10,15 @@ from celery_jobs.admin.display import iso
 from celery_jobs.admin.selection import STATES, inspectable
 from celery_jobs.broker import backlog
 from celery_jobs.flow import batches, membership
-from celery_jobs.flow.transaction import coordinator
 from celery_jobs.runtime import Broker, Runtime
-from celery_jobs.storage import Coordinator
+from celery_jobs.storage import FullStorage, require_full
 from celery_jobs.worker import heartbeat, stats
 
 NO_WORKER = "no worker serves this queue"
 
 
-def _values(runtime: Runtime) -> Coordinator:
-    return coordinator(runtime.storage, "The overview")
+def _values(runtime: Runtime) -> FullStorage:
+    return require_full(runtime.storage, "The overview")
 
 
 def instant(seconds: float) -> str | None:

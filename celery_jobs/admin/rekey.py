@@ -10,11 +10,10 @@ from celery_jobs.admin.selection import STATES, Progress, inspectable, pages
 from celery_jobs.encryption import envelope
 from celery_jobs.errors import ConfigurationError, DecryptionError, UnreadableMessage
 from celery_jobs.flow import membership, names
-from celery_jobs.flow.transaction import coordinator
 from celery_jobs.message import Message
 from celery_jobs.plugin import CONTENT_TYPE
 from celery_jobs.runtime import Runtime
-from celery_jobs.storage import Change, Record
+from celery_jobs.storage import Change, Record, require_full
 
 #: A job can move from one listing to another during a pass, so the last pass has to find nothing.
 MAX_PASSES = 4
@@ -51,7 +50,7 @@ class _Pass:
             self.counts.update(rewritten=changed, busy=len(pairs) - changed)
 
     def values(self) -> None:
-        storage = coordinator(self._storage, "rekey")
+        storage = require_full(self._storage, "rekey")
         if storage.get_values([names.SALT_CELL])[0]:
             names.load_salt(storage, self._keyring)  # Which seals it under every key.
         for prefix, reseal in (("celery-task", self._text), ("batch-callbacks:", self._callbacks)):

@@ -10,10 +10,9 @@ from itertools import islice
 
 from celery_jobs import attempt_errors, control, parsing
 from celery_jobs.errors import ConfigurationError
-from celery_jobs.flow.transaction import coordinator
 from celery_jobs.replay import replay
 from celery_jobs.runtime import Runtime
-from celery_jobs.storage import Inspectable, Record
+from celery_jobs.storage import FullStorage, Record, require_full
 from celery_jobs.storage.paging import PAGE_BYTES, PAGE_ROWS
 from celery_jobs.storage.records import WAITING, FailureGroup, State
 from celery_jobs.worker import stats
@@ -26,11 +25,11 @@ _UNITS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
 Progress = Callable[[int], object]
 
 
-def inspectable(runtime: Runtime) -> Inspectable:
-    if isinstance(storage := runtime.storage, Inspectable):
+def inspectable(runtime: Runtime) -> FullStorage:
+    if isinstance(storage := runtime.storage, FullStorage):
         return storage
     raise ConfigurationError(
-        f"The command line and the dashboard need an Inspectable storage, which "
+        f"The command line and the dashboard need an FullStorage storage, which "
         f"{type(storage).__name__} is not; use SQLite, PostgreSQL or Redis"
     )
 
@@ -66,7 +65,7 @@ class Selection:
         return self != Selection(until=self.until)
 
     def as_of_now(self, runtime: Runtime) -> "Selection":
-        return replace(self, until=coordinator(runtime.storage, "This").snapshot(()).now)
+        return replace(self, until=require_full(runtime.storage, "This").snapshot(()).now)
 
     def count_failed(self, runtime: Runtime) -> int:
         if self.has_age:
@@ -138,7 +137,7 @@ class Selection:
             return set()
         if field == "name":
             return {wanted}.intersection(runtime.tasks)
-        served = stats.totals(coordinator(runtime.storage, "This"))
+        served = stats.totals(require_full(runtime.storage, "This"))
         return {wanted}.intersection([*runtime.known_queues(), *served])
 
     def _mentions(self, *labels: str) -> bool:

@@ -17,8 +17,7 @@ from kombu.utils.encoding import ensure_bytes
 from celery_jobs.errors import ConfigurationError, QueueUnavailable, ResultDropped
 from celery_jobs.execution.attempt import Attempt, current_attempt, outlast_outage
 from celery_jobs.runtime import runtime_of
-from celery_jobs.storage import Change, Coordinator, ValueStore
-from celery_jobs.storage.base import Capped
+from celery_jobs.storage import Change, FullStorage, Value
 
 logger = logging.getLogger(__name__)
 
@@ -57,11 +56,11 @@ class StorageBackend(KeyValueStoreBackend):  # type: ignore[misc]
     supports_native_join = True
     supports_result_compression = True
 
-    def _use(self, operation: Callable[[ValueStore], T]) -> T:
+    def _use(self, operation: Callable[[FullStorage], T]) -> T:
         storage = runtime_of(self.app).storage
-        if not isinstance(storage, ValueStore):
+        if not isinstance(storage, FullStorage):
             raise ConfigurationError(
-                f'result_backend = "jobs" needs a ValueStore, which {type(storage).__name__} is '
+                f'result_backend = "jobs" needs a FullStorage, which {type(storage).__name__} is '
                 "not; choose another result backend"
             )
         attempt = current_attempt.get()
@@ -124,11 +123,11 @@ class StorageBackend(KeyValueStoreBackend):  # type: ignore[misc]
     def _set_if_room(
         self, key: str, value: bytes, state: str | None = None, group: str | None = None
     ) -> bool:
-        def write(store: ValueStore) -> bool:
-            if isinstance(store, Capped):
+        def write(store: FullStorage) -> bool:
+            if isinstance(store, FullStorage):
                 pin = self.get_key_for_chord(group, ".open") if group else None
                 marker = self._marker(key, str(state)) if state in states.READY_STATES else None
-                return store.set_result(key, value, self.expires or None, marker=marker, pin=pin)
+                return store.set_result(Value(key, value, self.expires or None, True, marker, pin))
             store.set_value(key, value, self.expires or None)
             return True
 
@@ -151,8 +150,8 @@ class StorageBackend(KeyValueStoreBackend):  # type: ignore[misc]
         return _DROPPED_STATES.get(value) or str(self.decode(value)["status"])
 
     def _delete_all(self, keys: list[str]) -> None:
-        def write(store: ValueStore) -> None:
-            if isinstance(store, Coordinator):
+        def write(store: FullStorage) -> None:
+            if isinstance(store, FullStorage):
                 store.commit(Change(values=dict.fromkeys(keys, (None, None))))
             else:
                 for key in keys:
@@ -172,7 +171,7 @@ class StorageBackend(KeyValueStoreBackend):  # type: ignore[misc]
 
     def apply_chord(self, header_result_args: Any, body: Any, **_: Any) -> None:
         header = self.app.GroupResult(*header_result_args)
-        if isinstance(storage := runtime_of(self.app).storage, Capped):
+        if isinstance(storage := runtime_of(self.app).storage, FullStorage):
             storage.check_room()  # Or each refused dispatch would leave its chord's state behind.
             self._keep(self.get_key_for_chord(header.id, ".open"), "1")
         self._keep(self.get_key_for_group(header.id), self.encode({"result": header.as_tuple()}))
@@ -221,9 +220,9 @@ class StorageBackend(KeyValueStoreBackend):  # type: ignore[misc]
             self.chord_error_from_stack(body, error)
 
 
-def _chord_ttl(store: ValueStore, seconds: float | None) -> float | None:
+def _chord_ttl(store: FullStorage, seconds: float | None) -> float | None:
     """None where a value that expires can be evicted: its chord would then never end."""
-    return None if isinstance(store, Capped) and store.evicts() else seconds or None
+    return None if isinstance(store, FullStorage) and store.evicts() else seconds or None
 
 
 @contextmanager

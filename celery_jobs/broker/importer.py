@@ -12,7 +12,7 @@ from celery_jobs.control import cancel_note
 from celery_jobs.job import Job
 from celery_jobs.message import PRIORITY_PROPERTY, Message
 from celery_jobs.runtime import Runtime
-from celery_jobs.storage import Listable, NewJob, ValueStore
+from celery_jobs.storage import FullStorage, NewJob
 from celery_jobs.worker.acks import Acks
 from celery_jobs.worker.claims import Claims
 
@@ -84,10 +84,10 @@ class BrokerImporter:
 
     def _apply_cancels(self, jobs: list[NewJob]) -> None:
         storage = self.claims.storage
-        if jobs and isinstance(storage, ValueStore) and isinstance(storage, Listable):
+        if jobs and isinstance(storage, FullStorage) and isinstance(storage, FullStorage):
             notes = storage.get_values([cancel_note(job.id) for job in jobs])
             if ids := [job.id for job, note in zip(jobs, notes, strict=True) if note]:
-                storage.cancel(ids)
+                storage.cancel([job.key for job in storage.find(ids)])
 
     def _memo(self, job: NewJob) -> str | None:
         """Set only for a Job that must never start twice."""
@@ -95,7 +95,7 @@ class BrokerImporter:
         return f"adopted:{job.name}:{job.id}" if once and job.state != "failed" else None
 
     def _remember(self, job: NewJob) -> None:
-        if (memo := self._memo(job)) and isinstance(storage := self.claims.storage, ValueStore):
+        if (memo := self._memo(job)) and isinstance(storage := self.claims.storage, FullStorage):
             storage.set_value(memo, b"1", REMEMBER_SECONDS)
 
     def _is_repeat(self, message: Any, job: NewJob) -> bool:
@@ -103,7 +103,7 @@ class BrokerImporter:
         storage = self.claims.storage
         if not (message.delivery_info.get("redelivered") or message.headers.get("redelivered")):
             return False
-        twin = storage.get(job.id) if isinstance(storage, Listable) else None
+        twin = storage.get(job.id) if isinstance(storage, FullStorage) else None
         if (
             twin
             and twin.name == job.name
@@ -111,4 +111,4 @@ class BrokerImporter:
         ):
             return True
         memo = self._memo(job)
-        return bool(memo and isinstance(storage, ValueStore) and storage.get_values([memo])[0])
+        return bool(memo and isinstance(storage, FullStorage) and storage.get_values([memo])[0])

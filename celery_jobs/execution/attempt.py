@@ -4,7 +4,7 @@ import logging
 import time
 from collections.abc import Callable, Container
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from celery_jobs.definition.arguments.parameters import Call, Packing
@@ -60,8 +60,14 @@ class Attempt:
     given_up: BaseException | None = None
     #: Called with the tracer's state and value, ahead of the receivers of `task_postrun`.
     before_postrun: Callable[[str | None, Any], None] | None = None
+    #: The jobs that are stored in one write with its outcome.
+    follow_ups: list[NewJob] = field(default_factory=list)
     #: For a bulk Job: the ids that its handler says succeeded.
     succeeded: Container[str] = ()
+
+    def is_followed_by(self, task_id: str) -> bool:
+        """Whether a job that is being sent now belongs in `follow_ups`."""
+        return False
 
 
 current_attempt: ContextVar[Attempt | None] = ContextVar("celery_jobs.attempt", default=None)

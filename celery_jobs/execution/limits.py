@@ -7,8 +7,8 @@ from celery_jobs.execution.attempt import outlast_outage
 from celery_jobs.execution.outcome import DROPPED, DUPLICATE, PARKED, SKIPPED, Ending
 from celery_jobs.flow import engine, membership
 from celery_jobs.flow.rule import StartRequest
-from celery_jobs.flow.transaction import coordinator
 from celery_jobs.runtime import Runtime
+from celery_jobs.storage import require_full
 from celery_jobs.worker.batch_size import CLAIM_SECONDS
 from celery_jobs.worker.order import Member, Plan
 
@@ -49,7 +49,7 @@ def _check_rules(runtime: Runtime, task: Any, plan: Plan) -> dict[int, Ending]:
 
 
 def _apply_rules(runtime: Runtime, task: Any, plan: Plan) -> dict[int, Ending]:
-    storage = coordinator(runtime.storage, f"A flow rule of {task.name}")
+    storage = require_full(runtime.storage, f"A flow rule of {task.name}")
     rules, stopped, entrants = getattr(task, "flow_rules", None), {}, []
 
     def cells(member: Member) -> Any:

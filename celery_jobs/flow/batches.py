@@ -16,14 +16,14 @@ from celery_jobs import parsing
 from celery_jobs.errors import ConfigurationError
 from celery_jobs.execution.verdicts import Release
 from celery_jobs.flow import engine, membership
-from celery_jobs.flow.transaction import Transaction, coordinator, transact
+from celery_jobs.flow.transaction import Transaction, transact
 from celery_jobs.job import Job
 from celery_jobs.publish import buffer, transactions
 from celery_jobs.publish.dispatch import Dispatcher, as_signature
 from celery_jobs.publish.held import HeldJobs
 from celery_jobs.publish.job_sender import new_id, send_for_real
 from celery_jobs.runtime import Runtime, runtime_of
-from celery_jobs.storage import Coordinator, Listable, NewJob, Record
+from celery_jobs.storage import FullStorage, NewJob, Record, require_full
 from celery_jobs.storage.paging import STEP_ROWS
 from celery_jobs.worker.inline import process
 
@@ -122,7 +122,9 @@ class Batch:
             state = transaction.get(cell)
             state["sealed"] = True
             membership.advance(transaction, cell, state)
-            transaction.change.cancel += [watchdog.id] if watchdog else []
+            transaction.change.cancel += (
+                [job.key for job in storage.find([watchdog.id])] if watchdog else []
+            )
 
         storage.add_member(roll(time.time()), self.id, membership.KEEP_SECONDS)
         chunks, last = (
@@ -170,8 +172,8 @@ def batch(
         opened._pile = None
 
 
-def _storage(runtime: Runtime) -> Coordinator:
-    return coordinator(runtime.storage, "A batch")
+def _storage(runtime: Runtime) -> FullStorage:
+    return require_full(runtime.storage, "A batch")
 
 
 def roll(instant: float) -> str:
@@ -256,7 +258,7 @@ def _cancel(runtime: Runtime, id: str, only_abandoned: bool) -> bool:
 
     done = transact(storage := _storage(runtime), decide, [cell])
     runtime.cleared, status = {}, get_batch(runtime, id)
-    if status and status.cancelled and isinstance(storage, Listable):
+    if status and status.cancelled and isinstance(storage, FullStorage):
         # A worker drops ready members as it comes to them. These could wait for days.
         waiting = storage.pending(None, ("scheduled", "blocked"))
         members: Iterator[Record] = (

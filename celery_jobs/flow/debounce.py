@@ -7,7 +7,7 @@ from typing import Any
 from celery_jobs import parsing
 from celery_jobs.flow.rule import KeyFunction, Rule, StartRequest
 from celery_jobs.flow.transaction import Transaction
-from celery_jobs.storage import Listable, NewJob, Record
+from celery_jobs.storage import FullStorage, NewJob, Record
 
 
 class Debounce(Rule):
@@ -36,7 +36,7 @@ class Debounce(Rule):
     def makes_needless(cls, transaction: Transaction, job: Record, tie: list[Any]) -> bool:
         """Workers may come to two such jobs in either order, and the later one has to win."""
         waiting, storage = transaction.get(tie[0]), transaction.storage
-        other = storage.get(waiting) if waiting and isinstance(storage, Listable) else None
+        other = storage.get(waiting) if waiting and isinstance(storage, FullStorage) else None
         return other is not None and other.key > job.key
 
     def prepare(self, job: NewJob) -> NewJob:
@@ -46,7 +46,7 @@ class Debounce(Rule):
     def stored(cls, transaction: Transaction, job: NewJob, tie: list[Any]) -> None:
         # One that is running goes on, but is not retried: that would undo the later one's work.
         if (earlier := transaction.get(tie[0])) and earlier != job.id:
-            transaction.change.cancel.append(earlier)
+            transaction.change.cancel += [one.key for one in transaction.storage.find([earlier])]
         transaction.put(tie[0], job.id)
 
     @classmethod

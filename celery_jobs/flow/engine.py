@@ -8,7 +8,13 @@ from celery_jobs.flow import membership  # noqa: F401  (any job may be a batch's
 from celery_jobs.flow.rule import KINDS, Refusal, Rule, StartRequest, Ties
 from celery_jobs.flow.rules import Rules
 from celery_jobs.flow.transaction import Transaction, transact
-from celery_jobs.storage import Claim, Coordinator, NewJob, Outcome, Record
+from celery_jobs.storage import (
+    Claim,
+    FullStorage,
+    NewJob,
+    Outcome,
+    Record,
+)
 
 #: PostgreSQL takes a lock for each cell, from a table that all its connections share.
 MAX_CELLS = 200
@@ -25,15 +31,15 @@ def _rules(ties: Ties) -> Iterator[tuple[type[Rule], list[Any]]]:
 
 def _retie(transaction: Transaction, job: Record, ties: Ties) -> None:
     kept = {kind: tie for kind, tie in ties.items() if tie}
-    if (text := json.dumps(kept) if kept else "") != transaction.held[job.claim].ties:
-        transaction.change.ties[job.claim] = text
+    if (text := json.dumps(kept) if kept else "") != transaction.held[job.claim].locks:
+        transaction.change.locks[job.claim] = text
 
 
 # Storing
 
 
 def store(
-    storage: Coordinator,
+    storage: FullStorage,
     jobs: Sequence[NewJob],
     before: Callable[[Transaction], None] | None = None,
     after: Callable[[Transaction], None] | None = None,
@@ -85,7 +91,7 @@ class Verdict(NamedTuple):
 
 
 def admit(
-    storage: Coordinator, rules: Rules | None, entrants: list[StartRequest], *, skip_gate: bool
+    storage: FullStorage, rules: Rules | None, entrants: list[StartRequest], *, skip_gate: bool
 ) -> Verdict:
     """Decide whether a job may start. Several entrants are one call of a bulk Job's handler."""
     active = (
@@ -97,7 +103,7 @@ def admit(
         present, dropped = [], []
         for entrant in entrants:
             if held := transaction.held.get(entrant.job.claim):
-                entrant.ties = _ties(held.ties)
+                entrant.ties = _ties(held.locks)
                 if held.cancelled or _is_forbidden(transaction, entrant.job.id, entrant.ties):
                     dropped.append(entrant.job.claim)
                 else:
@@ -124,12 +130,12 @@ def _is_forbidden(transaction: Transaction, id: str, ties: Ties) -> bool:
     )
 
 
-def cancel_forbidden(storage: Coordinator, jobs: Sequence[Record]) -> None:
+def cancel_forbidden(storage: FullStorage, jobs: Sequence[Record]) -> None:
     """Cancel those that a worker would drop, so that they need not wait for their turn."""
 
     def decide(transaction: Transaction) -> None:
         transaction.change.cancel += [
-            j.id for j in part if _is_forbidden(transaction, j.id, _ties(j.ties))
+            j.key for j in part if _is_forbidden(transaction, j.id, _ties(j.ties))
         ]
 
     for start in range(0, len(jobs), MAX_CELLS):
@@ -162,12 +168,12 @@ def _pass_limits(
 
 
 def block(transaction: Transaction, jobs: Sequence[Record], line: str, refusal: Refusal) -> None:
-    transaction.change.outcomes += [Outcome(job.claim, "block", line=line) for job in jobs]
+    transaction.change.outcomes += [Outcome(job.claim, "block", wait_queue=line) for job in jobs]
     if refusal.delay is not None:
         transaction.wake(line, jobs[0].queue, 1, refusal.delay)
 
 
-def apply_late(storage: Coordinator, rules: Rules, entrant: StartRequest) -> str:
+def apply_late(storage: FullStorage, rules: Rules, entrant: StartRequest) -> str:
     """For a job whose sender did not know its rules: do what its dispatch would have done.
 
     Return "duplicate", "waiting" (it is back in the storage) or "go".
@@ -178,9 +184,9 @@ def apply_late(storage: Coordinator, rules: Rules, entrant: StartRequest) -> str
         held = transaction.held.get(job.claim)
         if not held:
             return "waiting"
-        ties = _ties(held.ties)
+        ties = _ties(held.locks)
         late = {r.kind: t for r in rules.rules if r.kind not in ties and (t := r.late_tie(entrant))}
-        new = NewJob(job.id, job.name, job.queue, job.priority, b"", ties=held.ties)
+        new = NewJob(job.id, job.name, job.queue, job.priority, b"", ties=held.locks)
         if any(rule.makes_needless(transaction, job, tie) for rule, tie in _rules(late)):
             return "duplicate"
         for rule, tie in _rules(late):
@@ -209,12 +215,12 @@ class Finished(NamedTuple):
     admitted: bool
 
 
-def finish(storage: Coordinator, finished: Sequence[Finished]) -> None:
+def finish(storage: FullStorage, finished: Sequence[Finished]) -> None:
     """Store the outcomes in one write with all that the jobs' ties call for."""
 
     def decide(transaction: Transaction) -> None:
         held = [
-            (one, _ties(transaction.held[one.job.claim].ties))
+            (one, _ties(transaction.held[one.job.claim].locks))
             for one in part
             if one.job.claim in transaction.held
         ]

@@ -13,7 +13,7 @@ from celery_jobs.encryption import envelope
 from celery_jobs.encryption.keys import Keyring
 from celery_jobs.errors import ConfigurationError
 from celery_jobs.flow.transaction import Transaction, transact
-from celery_jobs.storage import Coordinator
+from celery_jobs.storage import FullStorage
 
 #: Whose job it is, such as which tenant's: its `jobs_scope_headers`, with their values.
 Scope = tuple[tuple[str, str], ...]
@@ -22,7 +22,7 @@ SALT_CELL = "flow-salt"
 _LABEL = envelope.Label(SALT_CELL, "")
 
 
-def load_salt(storage: Coordinator, keyring: Keyring) -> bytes:
+def load_salt(storage: FullStorage, keyring: Keyring) -> bytes:
     """Names must not change when QUEUE_KEY does. So they come from a random secret, which the
     storage holds encrypted under each key that has been used beside another."""
     if not keyring:

@@ -6,26 +6,17 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
-from celery_jobs.errors import ConfigurationError, QueueUnavailable
-from celery_jobs.storage import Change, Claim, Coordinator, Wake
+from celery_jobs.errors import QueueUnavailable
+from celery_jobs.storage import Change, Claim, FullStorage, Wake
 
 T = TypeVar("T")
 MAX_ROUNDS = 200
 
 
-def coordinator(storage: object, feature: str) -> Coordinator:
-    if isinstance(storage, Coordinator):
-        return storage
-    raise ConfigurationError(
-        f"{feature} needs a storage that is a Coordinator, which {type(storage).__name__} is not; "
-        "use SQLite, PostgreSQL or Redis"
-    )
-
-
 class Transaction:
     """One round. Values are JSON."""
 
-    def __init__(self, storage: Coordinator, names: Sequence[str], claims: Sequence[Claim]) -> None:
+    def __init__(self, storage: FullStorage, names: Sequence[str], claims: Sequence[Claim]) -> None:
         self.storage = storage
         self.now, self._seen, self.held = storage.snapshot(names, claims)
         self.change = Change(claims=list(self.held))
@@ -62,7 +53,7 @@ class Transaction:
             change.values[name] = None if value is None else json.dumps(value).encode(), ttl
         writes = (
             change.values,
-            change.ties,
+            change.locks,
             change.outcomes,
             change.jobs,
             change.cancel,
@@ -72,7 +63,7 @@ class Transaction:
 
 
 def transact(
-    storage: Coordinator,
+    storage: FullStorage,
     decide: Callable[[Transaction], T],
     names: Iterable[str] = (),
     claims: Sequence[Claim] = (),

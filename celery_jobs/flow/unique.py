@@ -10,7 +10,7 @@ from celery_jobs.flow import membership
 from celery_jobs.flow.rule import KeyFunction, Rule, StartRequest
 from celery_jobs.flow.transaction import Transaction
 from celery_jobs.message import Message
-from celery_jobs.storage import Listable, NewJob, Record
+from celery_jobs.storage import FullStorage, NewJob, Record
 
 #: Stands among the batches that have joined a job, for a duplicate that was in no batch.
 _SENDER = "sender"
@@ -111,7 +111,7 @@ class Unique(Rule):
 
 
 def _stored(transaction: Transaction, id: str) -> Record | None:
-    return transaction.storage.get(id) if isinstance(transaction.storage, Listable) else None
+    return transaction.storage.get(id) if isinstance(transaction.storage, FullStorage) else None
 
 
 def _someone_waits(transaction: Transaction, joined: list[str]) -> bool:

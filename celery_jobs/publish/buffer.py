@@ -11,10 +11,9 @@ from typing import IO, Any, Protocol
 from celery_jobs.errors import QueueUnavailable
 from celery_jobs.execution.attempt import Attempt, current_attempt, outlast_outage
 from celery_jobs.flow import engine
-from celery_jobs.flow.transaction import coordinator
 from celery_jobs.publish.held import HeldJobs
 from celery_jobs.runtime import Runtime
-from celery_jobs.storage import NewJob
+from celery_jobs.storage import NewJob, require_full
 
 logger = logging.getLogger(__name__)
 
@@ -125,7 +124,7 @@ def _end_duplicates(runtime: Runtime, jobs: Sequence[NewJob], twins: dict[str, s
 def push(runtime: Runtime, target: Target, jobs: Sequence[NewJob]) -> dict[str, str]:
     def write() -> dict[str, str]:
         if any(job.ties for job in jobs):
-            return engine.store(coordinator(target, "A flow rule"), jobs)
+            return engine.store(require_full(target, "A flow rule"), jobs)
         target.push(jobs)
         return {}
 

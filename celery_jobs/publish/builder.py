@@ -12,7 +12,6 @@ from celery_jobs.encryption import envelope, serializer
 from celery_jobs.errors import ConfigurationError, PayloadTooLarge
 from celery_jobs.execution.attempt import current_attempt
 from celery_jobs.flow.names import scope_of
-from celery_jobs.flow.transaction import coordinator
 from celery_jobs.message import (
     MAX_ATTEMPTS_PROPERTY,
     PRIORITY_PROPERTY,
@@ -24,7 +23,7 @@ from celery_jobs.plugin import CONTENT_TYPE
 from celery_jobs.publish import buffer
 from celery_jobs.publish.outlet import Outlet
 from celery_jobs.runtime import Broker, Runtime
-from celery_jobs.storage import NewJob
+from celery_jobs.storage import NewJob, require_full
 from celery_jobs.storage.records import MAX_PRIORITY
 
 #: Brokers have limits of their own: RabbitMQ's headers must fit a frame of 128 KiB.
@@ -182,7 +181,7 @@ def _under_rules(
     runtime: Runtime, task: Any, job: NewJob, call: Call, canvas: Any, headers: Any
 ) -> NewJob:
     rules = task.flow_rules
-    coordinator(_storage(runtime), f"{task.name}'s {rules.features}")
+    require_full(_storage(runtime), f"{task.name}'s {rules.features}")
     followed = any(canvas.get(part) for part in ("chain", "chord", "callbacks"))
     if rules.bulk_size and (followed or canvas.get("errbacks")):
         raise _bulk_has_no_result(task.name)

@@ -18,7 +18,7 @@ from celery_jobs.publish import buffer, transactions
 from celery_jobs.publish.held import HeldJobs
 from celery_jobs.publish.job_sender import made_up_id, new_id
 from celery_jobs.runtime import Broker, Runtime
-from celery_jobs.storage import Storage, Transactional
+from celery_jobs.storage import FullStorage, Storage
 
 #: Celery would store any other option as a message property, and a typo would go unnoticed.
 APPLY_ASYNC_OPTIONS = frozenset(
@@ -192,7 +192,7 @@ def _may_await_a_commit(signature: Signature) -> bool:
 
 
 def _within(runtime: Runtime, connection: Any) -> Storage:
-    if not isinstance(storage := runtime.lasting_storage, Transactional):
+    if not isinstance(storage := runtime.lasting_storage, FullStorage):
         raise ConfigurationError(
             "connection= needs the jobs to be stored in that same PostgreSQL database; use "
             "after_commit=True instead"

@@ -1,17 +1,7 @@
 """Where jobs wait. Nothing here imports Celery or decides what happens to a job."""
 
-from celery_jobs.storage.base import (
-    Coordinator,
-    Inspectable,
-    Listable,
-    Noticeboard,
-    Storage,
-    Transactional,
-    ValueStore,
-    Watchable,
-    Watcher,
-    interleave,
-)
+from celery_jobs.storage.base import Storage, Watcher, interleave
+from celery_jobs.storage.full import CONTROL_TOPIC, FullStorage, require_full
 from celery_jobs.storage.records import (
     Change,
     Claim,
@@ -20,28 +10,26 @@ from celery_jobs.storage.records import (
     Outcome,
     Record,
     Retention,
+    Value,
     Wake,
 )
 from celery_jobs.storage.url import open_storage
 
 __all__ = [
+    "CONTROL_TOPIC",
     "Change",
     "Claim",
     "ClaimRequest",
-    "Coordinator",
-    "Inspectable",
-    "Listable",
+    "FullStorage",
     "NewJob",
-    "Noticeboard",
     "Outcome",
     "Record",
     "Retention",
     "Storage",
-    "Transactional",
-    "ValueStore",
+    "Value",
     "Wake",
-    "Watchable",
     "Watcher",
     "interleave",
     "open_storage",
+    "require_full",
 ]

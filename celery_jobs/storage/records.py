@@ -14,7 +14,7 @@ WAITING: tuple[State, ...] = ("ready", "scheduled", "blocked")
 
 
 class NewJob(NamedTuple):
-    """A job to store. `message`, `errors` and `ties` mean nothing to the storage."""
+    """A job to store. `message` and `errors` mean nothing to the storage."""
 
     id: str
     name: str
@@ -29,9 +29,20 @@ class NewJob(NamedTuple):
     #: For a failed job: whether pruning may delete it, and its last error's type.
     prunable: bool = False
     error: str = ""
-    #: For a `Coordinator` only: the line that it waits in, and what flow rules note about it.
+    #: `wait_queue` and `locks`, as `Record` describes them, under their stored names.
     line: str | None = None
     ties: str = ""
+    #: Whose job it is, such as which tenant's, and the id of its batch.
+    scope: str = ""
+    batch: str = ""
+
+    @property
+    def wait_queue(self) -> str | None:
+        return self.line
+
+    @property
+    def locks(self) -> str:
+        return self.ties
 
     def as_record(self, now: float) -> "Record":
         """As it would be if it were stored at `now`, but with no key."""
@@ -59,7 +70,11 @@ class Claim(NamedTuple):
 
 
 class Record(NamedTuple):
-    """A stored job. `key` is unique and grows with each push; `id` may repeat."""
+    """A stored job. `key` is its identity; `id` is the task's id, which users may repeat.
+
+    A core storage may keep these fields by name, so one that was added or renamed would make the
+    jobs that it has stored unreadable.
+    """
 
     key: int
     id: str
@@ -85,7 +100,45 @@ class Record(NamedTuple):
 
     @property
     def claim(self) -> Claim:
-        return tuple.__new__(Claim, (self[0], self[10] or ""))  # Read several times for each job.
+        return Claim(self.key, self.token or "")
+
+    @property
+    def wait_queue(self) -> str | None:
+        """Where it waits when a flow rule has no room for it."""
+        return self.line
+
+    @property
+    def locks(self) -> str:
+        """JSON that says what flow rules must release or count when the job ends."""
+        return self.ties
+
+
+class Value(NamedTuple):
+    """A named value to write. `data` None deletes the value or set of that name."""
+
+    name: str
+    data: bytes | None
+    ttl: float | None = None
+    #: Whether it is a task's result, which a full storage may drop, now or later.
+    is_result: bool = False
+    #: Up to 32 bytes that take a dropped result's place for a while.
+    marker: str | None = None
+    #: The name of a value. For as long as that exists, this result is among the last to go.
+    pin: str | None = None
+
+
+#: Why a claim ended. The storage goes by the outcome's action alone.
+Reason = Literal[
+    "completed",  # It succeeded, or a plain task handed over to a new message.
+    "dropped",  # It was cancelled or a duplicate, or it expired before its first attempt.
+    "retry",  # The attempt is spent, and another will follow.
+    "failed",  # The last attempt is spent.
+    "refused",  # It cannot be run. It joins the failed jobs with no attempt spent.
+    "released",  # It asked to go back, with no attempt spent.
+    "interrupted",  # It was stopped through no fault of its own, as by a cold shutdown.
+    "skipped",  # It never began.
+    "blocked",  # A flow rule has already put it back to wait.
+]
 
 
 class Outcome(NamedTuple):
@@ -96,7 +149,7 @@ class Outcome(NamedTuple):
     - requeue: the same, but write `attempts` and `errors`, clear `started`, and take the queue,
       priority and message of `replacement` if there is one.
     - fail: write `attempts`, `errors`, `prunable` and `error`, clear `started`, keep it as failed.
-    - block: put it in `line`, blocked. Only a `Coordinator` gets this one.
+    - block: put it in `wait_queue`, blocked. Only a `FullStorage` gets this one.
     """
 
     claim: Claim
@@ -107,13 +160,19 @@ class Outcome(NamedTuple):
     replacement: NewJob | None = None
     prunable: bool = False
     error: str = ""
-    line: str | None = None
+    wait_queue: str | None = None
+    #: For a `FullStorage` only: the jobs that follow this one, and values such as its result.
+    follow_ups: Sequence[NewJob] = ()
+    values: Sequence[Value] = ()
+    reason: Reason = "skipped"
+    #: How long the attempt ran.
+    seconds: float = 0.0
 
 
 class Wake(NamedTuple):
-    """Make the first `jobs` of a line claimable, no later than `delay` seconds from now."""
+    """Make the first `jobs` of a wait queue claimable, no later than `delay` seconds from now."""
 
-    line: str
+    wait_queue: str
     queue: str
     jobs: int = 1
     delay: float = 0.0
@@ -122,7 +181,7 @@ class Wake(NamedTuple):
 class ClaimState(NamedTuple):
     """What may have changed about a job since it was claimed."""
 
-    ties: str
+    locks: str
     cancelled: bool
 
 
@@ -142,16 +201,17 @@ class Change:
     claims: list[Claim] = field(default_factory=list)
     #: By name: the new value (None deletes it) and its seconds to live (None for no limit).
     values: dict[str, tuple[bytes | None, float | None]] = field(default_factory=dict)
-    ties: dict[Claim, str] = field(default_factory=dict)
+    locks: dict[Claim, str] = field(default_factory=dict)
     outcomes: list[Outcome] = field(default_factory=list)
     jobs: list[NewJob] = field(default_factory=list)
-    cancel: list[str] = field(default_factory=list)
+    #: By key.
+    cancel: list[int] = field(default_factory=list)
     wakes: list[Wake] = field(default_factory=list)
 
     @property
     def must_last(self) -> bool:
         """Whether to wait until it is durable. Losing any other only makes jobs run again."""
-        return bool(self.jobs or self.values or self.cancel or self.ties)
+        return bool(self.jobs or self.values or self.cancel or self.locks)
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""What a `Coordinator` and an `Inspectable` storage must do."""
+"""What a `FullStorage` and an `FullStorage` storage must do."""
 
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -6,7 +6,13 @@ from typing import Any
 
 import pytest
 
-from celery_jobs.storage import Change, Coordinator, Inspectable, NewJob, Outcome, Wake
+from celery_jobs.storage import (
+    Change,
+    FullStorage,
+    NewJob,
+    Outcome,
+    Wake,
+)
 from celery_jobs.testing.helpers import claim, eventually, fail, ids, job, require
 
 
@@ -16,7 +22,7 @@ def lined(id: str, priority: int = 0, queue: str = "q") -> NewJob:
 
 class CoordinationContract:
     def test_a_change_applies_whole_or_not_at_all(self, storage: Any) -> None:
-        require(storage, Coordinator)
+        require(storage, FullStorage)
         storage.push([job("a"), job("b"), job("doomed", delay=60)])
         a, b = claim(storage)
         storage.set_value("old", b"1", None)
@@ -24,10 +30,10 @@ class CoordinationContract:
         def change(**guard: Any) -> Change:
             return Change(
                 values={"new": (b"\0", 60), "old": (None, None)},
-                ties={b.claim: "tied"},
+                locks={b.claim: "tied"},
                 outcomes=[Outcome(a.claim, "complete")],
                 jobs=[job("c", ties="from the start")],
-                cancel=["doomed"],
+                cancel=[storage.get("doomed").key],
                 **guard,
             )
 
@@ -46,7 +52,7 @@ class CoordinationContract:
         assert found == [("doomed", "", True), ("c", "from the start", False)]
 
     def test_racing_changes_never_overwrite_each_other(self, storage: Any) -> None:
-        require(storage, Coordinator)
+        require(storage, FullStorage)
 
         def count_up(_: int) -> None:
             while True:
@@ -60,21 +66,21 @@ class CoordinationContract:
         assert storage.get_values(["n"]) == [b"60"]
 
     def test_a_line_shows_only_the_jobs_that_were_woken(self, storage: Any) -> None:
-        require(storage, Coordinator)
+        require(storage, FullStorage)
         storage.push([lined("1"), lined("2"), lined("urgent", 5), lined("3"), lined("x", 9, "b")])
         [first] = claim(storage)
         assert (first.id, first.line, storage.count("q")) == ("urgent", "line", 3)
-        storage.finish([Outcome(first.claim, "block", line="line")])
+        storage.finish([Outcome(first.claim, "block", wait_queue="line")])
         assert (claim(storage), ids(storage.pending("q"))) == ([], ["urgent", "1", "2", "3"])
         for _ in range(2):
             storage.commit(Change(wakes=[Wake("line", "q", 2)]))
         assert ids(claim(storage)) == ["urgent", "1"]
 
     def test_a_timed_wake_keeps_the_sooner_time_and_the_jobs_place(self, storage: Any) -> None:
-        require(storage, Coordinator)
+        require(storage, FullStorage)
         storage.push([lined("1"), lined("2")])
         [first] = claim(storage)
-        storage.finish([Outcome(first.claim, "block", line="line")])
+        storage.finish([Outcome(first.claim, "block", wait_queue="line")])
         for delay in (60, 0.3, 60):
             storage.commit(Change(wakes=[Wake("line", "q", 1, delay)]))
         assert (claim(storage), storage.next_due(["q"]) < 0.31) == ([], True)
@@ -84,7 +90,7 @@ class CoordinationContract:
         assert ids(eventually(lambda: claim(storage))) == ["1"]
 
     def test_a_line_can_be_claimed_whole_but_for_jobs_not_yet_due(self, storage: Any) -> None:
-        require(storage, Coordinator)
+        require(storage, FullStorage)
         storage.push([job("later", line="line", delay=60), job("ready", line="line"), job("other")])
         storage.push([lined("1"), lined("2"), lined("urgent", 1)])
         assert len(storage.peek_wait_queue("line", "q", 9)) == 4
@@ -95,9 +101,9 @@ class CoordinationContract:
     def test_blocked_jobs_can_be_cancelled_and_tied_ones_survive_a_purge(
         self, storage: Any
     ) -> None:
-        require(storage, Coordinator)
+        require(storage, FullStorage)
         storage.push([lined("1"), lined("2"), lined("3"), job("tied", delay=60, ties="t")])
-        storage.cancel(["3"])
+        storage.cancel([storage.get("3").key])
         assert ids(claim(storage)) == ["1", "3"]
         assert (storage.purge("q"), storage.count(), storage.peek_wait_queue("line", "q", 9)) == (
             2,
@@ -109,7 +115,7 @@ class CoordinationContract:
         ]
 
     def test_a_paused_queue_gives_no_jobs(self, storage: Any) -> None:
-        require(storage, Coordinator)
+        require(storage, FullStorage)
         storage.set_paused("q", True)
         storage.set_paused("q", True)
         storage.push([job("a"), job("due", delay=0.001), job("b", "b")])
@@ -120,7 +126,7 @@ class CoordinationContract:
         assert (ids(claim(storage)), storage.paused()) == (["a", "due"], set())
 
     def test_tallies_and_failure_groups(self, storage: Any) -> None:
-        require(storage, Inspectable)
+        require(storage, FullStorage)
         fail(storage, job("1"), job("2"), job("3", name="other"))
         storage.push([job("running", priority=9), job("oldest", priority=-1)])
         time.sleep(0.01)
@@ -137,7 +143,7 @@ class CoordinationContract:
         ]
 
     def test_delete_spares_a_job_that_was_retried_or_only_shares_the_id(self, storage: Any) -> None:
-        require(storage, Inspectable)
+        require(storage, FullStorage)
         fail(storage, job("twin", name="other"), job("twin"), job("retried"))
         chosen = list(storage.failed(name="task"))
         storage.retry(chosen[:1])
@@ -145,7 +151,7 @@ class CoordinationContract:
         assert [record.name for record in storage.failed()] == ["other"]
 
     def test_a_rewrite_skips_jobs_that_run_or_have_changed(self, storage: Any) -> None:
-        require(storage, Inspectable)
+        require(storage, FullStorage)
         fail(storage, job("failed"))
         storage.push([job("running"), job("ready")])
         old = [storage.get(id) for id in ("failed", "running", "ready")]
@@ -155,7 +161,7 @@ class CoordinationContract:
         assert [storage.get(record.id).message for record in old] == [b"new", b"running", b"new"]
 
     def test_values_can_be_scanned_by_prefix(self, storage: Any) -> None:
-        require(storage, Inspectable)
+        require(storage, FullStorage)
         for name in ("a*", "a*:1", "a*:2", "ab:1", "b"):
             storage.set_value(name, name.encode(), 60 if name.endswith("1") else None)
         storage.add_member("a*:set", "m", None)

@@ -21,7 +21,7 @@ from celery_jobs import parsing, routing
 from celery_jobs.errors import NotListable, QueueUnavailable, UnreadableMessage
 from celery_jobs.execution.stored_message import StoredMessage
 from celery_jobs.message import Message
-from celery_jobs.storage import Listable, Noticeboard, Record, Storage
+from celery_jobs.storage import FullStorage, Record, Storage
 from celery_jobs.storage.records import MAX_PRIORITY
 from celery_jobs.worker.fetcher import Fetcher
 
@@ -62,7 +62,7 @@ class Channel(StdChannel):  # type: ignore[misc]
             return
         if queue not in transport.transient and durable:
             routing.save_binding(self.storage, exchange, kind, key, queue)
-        if isinstance(self.storage, Noticeboard):
+        if isinstance(self.storage, FullStorage):
             transport.cursors[queue, exchange] = self.storage.read_published(exchange, None)[0]
         transport.bindings[queue].add((exchange, kind, key))
 
@@ -75,8 +75,8 @@ class Channel(StdChannel):  # type: ignore[misc]
         self.connection.bindings.pop(queue, None)
 
     def queue_purge(self, queue: str, **_: Any) -> int:
-        if not isinstance(self.storage, Listable):
-            raise NotListable(f"{type(self.storage).__name__} cannot purge: it is not Listable")
+        if not isinstance(self.storage, FullStorage):
+            raise NotListable(f"{type(self.storage).__name__} cannot purge: it is not FullStorage")
         return self.storage.purge(queue)
 
     # Publishing
@@ -108,14 +108,14 @@ class Channel(StdChannel):  # type: ignore[misc]
             self.storage.push([wire.job(parsing.label("queue", q), priority, app) for q in queues])
         elif is_task and not (self._is_broadcast(exchange, kind)):
             raise routing.unroutable(exchange, routing_key)
-        elif isinstance(self.storage, Noticeboard):
+        elif isinstance(self.storage, FullStorage):
             self.storage.publish(exchange, wire.pack())
 
     def _is_broadcast(self, exchange: str, kind: str | None) -> bool:
         app = self.connection.app
         declared = [queue.exchange for queue in app.amqp.queues.values()] if app else []
         kinds = {kind, *(one.type for one in declared if one and one.name == exchange)}
-        return "fanout" in kinds and isinstance(self.storage, Noticeboard)
+        return "fanout" in kinds and isinstance(self.storage, FullStorage)
 
     # Consuming
 
@@ -172,7 +172,7 @@ class Channel(StdChannel):  # type: ignore[misc]
         """Deliver one notice. Callers of `drain_events` count on one message per call."""
         if news or poll or self.next_turn <= time.monotonic():
             everywhere, self.next_turn = poll or self.next_turn == 0, math.inf
-            if isinstance(self.storage, Noticeboard) and not self.connection.claims.down:
+            if isinstance(self.storage, FullStorage) and not self.connection.claims.down:
                 with suppress(QueueUnavailable):
                     self._read_notices(self.storage, None if everywhere else news)
         while self._notices:
@@ -186,7 +186,7 @@ class Channel(StdChannel):  # type: ignore[misc]
                 return True
         return False
 
-    def _read_notices(self, board: Noticeboard, only: set[str] | None) -> None:
+    def _read_notices(self, board: FullStorage, only: set[str] | None) -> None:
         transport = self.connection
         for queue, (_, _, no_ack) in self._consumers.items():
             if not (no_ack or queue in transport.transient):

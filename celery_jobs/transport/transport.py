@@ -12,7 +12,7 @@ from kombu.transport import base
 from celery_jobs.broker.runtime_option import runtime_for
 from celery_jobs.errors import ConfigurationError, QueueUnavailable
 from celery_jobs.settings import DEFAULTS
-from celery_jobs.storage import Noticeboard, Storage, open_storage
+from celery_jobs.storage import FullStorage, Storage, open_storage
 from celery_jobs.storage.sqlite import from_url as open_sqlite
 from celery_jobs.storage.url import mask_url
 from celery_jobs.transport.channel import Channel
@@ -58,7 +58,7 @@ class Transport(base.Transport):  # type: ignore[misc]
     @property
     def implements(self) -> Any:
         # Celery turns remote control on where there is fanout.
-        fanout = ["fanout"] if isinstance(self.storage, Noticeboard) else []
+        fanout = ["fanout"] if isinstance(self.storage, FullStorage) else []
         return base.Transport.implements.extend(
             asynchronous=True, exchange_type=frozenset(["direct", "topic", *fanout])
         )

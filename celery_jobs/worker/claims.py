@@ -14,7 +14,6 @@ from typing import TypeVar
 
 from celery_jobs.errors import QueueUnavailable
 from celery_jobs.flow import engine
-from celery_jobs.flow.transaction import coordinator
 from celery_jobs.settings import DEFAULTS, Settings
 from celery_jobs.storage import (
     Change,
@@ -26,6 +25,7 @@ from celery_jobs.storage import (
     Retention,
     Storage,
     Wake,
+    require_full,
 )
 from celery_jobs.worker.retention import Pruner
 from celery_jobs.worker.stats import Stats
@@ -212,7 +212,7 @@ class Claims:
 
     def _finish_tied(self) -> None:
         with _taken(self._tied) as finished:
-            engine.finish(coordinator(self.storage, "A flow rule"), finished)
+            engine.finish(require_full(self.storage, "A flow rule"), finished)
         self._stored([one.outcome for one in finished])
 
     def _stored(self, outcomes: list[Outcome]) -> None:
@@ -306,7 +306,7 @@ class Claims:
         if jobs := list(filter(None, map(self.open.get, stuck))):
             wakes = [Wake(job.line or "", job.queue) for job in jobs]
             with self.contact():
-                coordinator(self.storage, "A flow rule").commit(Change(wakes=wakes))
+                require_full(self.storage, "A flow rule").commit(Change(wakes=wakes))
         for claim in stuck:
             self.fronts.pop(claim, None)
 

@@ -11,8 +11,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from celery_jobs.errors import QueueUnavailable
-from celery_jobs.storage import Coordinator, Outcome, Record, Watchable
-from celery_jobs.storage.base import CONTROL_TOPIC
+from celery_jobs.storage import CONTROL_TOPIC, FullStorage, Outcome, Record
 from celery_jobs.storage.records import CLAIM_BYTES, MAX_PRIORITY
 from celery_jobs.worker.batch_size import CLAIM_SECONDS, BatchSize
 from celery_jobs.worker.poller import Poller
@@ -116,7 +115,7 @@ class Fetcher:
         self.claims.try_flush()
 
     def _note_pauses(self) -> None:
-        if isinstance(storage := self.claims.storage, Coordinator):
+        if isinstance(storage := self.claims.storage, FullStorage):
             with self.claims.contact():
                 self.claims.paused = storage.paused()
 
@@ -153,7 +152,7 @@ class Fetcher:
             self.claims.paused -= {job.queue for job in jobs}
         if len(jobs) < limit and sum([len(job.message) for job in jobs]) <= CLAIM_BYTES:
             self.may_have_jobs = False
-            if isinstance(storage := self.claims.storage, Watchable):
+            if isinstance(storage := self.claims.storage, FullStorage):
                 with self.claims.contact():
                     wait = storage.next_due(queues)
                 self._due = math.inf if wait is None else time.monotonic() + wait

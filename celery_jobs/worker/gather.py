@@ -15,9 +15,16 @@ from celery_jobs.flow import engine
 from celery_jobs.flow.gate import Gate
 from celery_jobs.flow.names import scope_of, state_key
 from celery_jobs.flow.rule import Refusal, StartRequest
-from celery_jobs.flow.transaction import Transaction, coordinator, transact
+from celery_jobs.flow.transaction import Transaction, transact
 from celery_jobs.runtime import Runtime
-from celery_jobs.storage import Change, Listable, Outcome, Record, Wake
+from celery_jobs.storage import (
+    Change,
+    FullStorage,
+    Outcome,
+    Record,
+    Wake,
+    require_full,
+)
 from celery_jobs.storage.records import MAX_PRIORITY
 from celery_jobs.worker.delivery import StoredDelivery
 
@@ -25,7 +32,7 @@ from celery_jobs.worker.delivery import StoredDelivery
 def gate_lines(runtime: Runtime, names: Collection[str], queue: str) -> list[str]:
     """The lines in which these Jobs wait for their gates. A bulk Job has one for each scope."""
     lines = {state_key(Gate.kind, name, None, runtime.flow_salt) for name in names}
-    if isinstance(storage := runtime.storage, Listable):
+    if isinstance(storage := runtime.storage, FullStorage):
         waiting = storage.pending(queue, ("blocked", "scheduled"))
         lines |= {job.line for job in waiting if job.line and job.name in names}
     return sorted(line for line in lines if line.startswith(Gate.kind))
@@ -46,7 +53,7 @@ def gather(
     if is_stopped(leader.job) or may_be_stopped(message.headers):
         return True
     job, claims, rules = leader.job, leader.claims, leader.task.flow_rules
-    coordinator(claims.storage, f"{job.name}'s bulk option")
+    require_full(claims.storage, f"{job.name}'s bulk option")
     size = min(rules.bulk_size, limit or rules.bulk_size)
     hand = [job]
     try:
@@ -69,7 +76,7 @@ def gather(
 def _fill(leader: StoredDelivery, hand: list[Record], size: int) -> list[Record]:
     """Add to `hand`, and return those of it that have been put back in the line."""
     job, claims = leader.job, leader.claims
-    storage, line = coordinator(claims.storage, "bulk"), _gate_line(leader)
+    storage, line = require_full(claims.storage, "bulk"), _gate_line(leader)
     if job.line != line and len(hand) < size:
         hand += _from_the_queue(leader, size - len(hand))
     if job.line and job.line != line:  # The scope headers have changed since it lined up.
@@ -82,7 +89,7 @@ def _fill(leader: StoredDelivery, hand: list[Record], size: int) -> list[Record]
     hand += taken
     late = [one for one in taken if one.available_at > opened]
     if late:
-        outcomes = [Outcome(one.claim, "block", line=line) for one in late]
+        outcomes = [Outcome(one.claim, "block", wait_queue=line) for one in late]
         storage.commit(Change(outcomes=outcomes, wakes=[Wake(line, job.queue)]))
     return late
 
@@ -142,7 +149,7 @@ def _pass_gate(leader: StoredDelivery, line: str, hand: list[Record]) -> float |
         engine.block(transaction, hand, line, refusal)
         return None
 
-    storage = coordinator(leader.claims.storage, "A gate")
+    storage = require_full(leader.claims.storage, "A gate")
     return transact(storage, decide, [f"{line}:{leader.job.queue}"], [job.claim for job in hand])
 
 

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from celery_jobs.storage import Storage, ValueStore
+from celery_jobs.storage import FullStorage, Storage
 
 BEAT_SECONDS = 5
 SILENCE_SECONDS = 60
@@ -18,7 +18,7 @@ def _roll(instant: float) -> str:
 
 class Heartbeat:
     def __init__(self, storage: Storage, name: str, describe: Callable[[], dict[str, Any]]) -> None:
-        self._storage = storage if isinstance(storage, ValueStore) else None
+        self._storage = storage if isinstance(storage, FullStorage) else None
         self._name, self._describe = name, describe
         self._started_at, self._next_beat, self._listed_in = time.time(), 0.0, ""
 
@@ -37,7 +37,7 @@ class Heartbeat:
             self._storage.delete_value(f"worker:{self._name}")
 
 
-def workers(storage: ValueStore) -> list[dict[str, Any]]:
+def workers(storage: FullStorage) -> list[dict[str, Any]]:
     now = time.time()
     names = sorted(storage.members(_roll(now)) | storage.members(_roll(now - 600)))
     return [json.loads(note) for note in storage.get_values([f"worker:{n}" for n in names]) if note]

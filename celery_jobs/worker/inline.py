@@ -18,9 +18,8 @@ from celery_jobs.broker.poller import BrokerPoller
 from celery_jobs.execution import decode
 from celery_jobs.execution.outcome import COMPLETED
 from celery_jobs.execution.stored_message import StoredMessage
-from celery_jobs.flow.transaction import coordinator
 from celery_jobs.runtime import Broker, Runtime
-from celery_jobs.storage import Record
+from celery_jobs.storage import Record, require_full
 from celery_jobs.storage.records import MAX_PRIORITY
 from celery_jobs.worker import request, startup
 from celery_jobs.worker.claims import Claims
@@ -137,7 +136,7 @@ class Inline:
         jobs = startup.own_jobs(self._runtime.app)
         if not (gated := {job.name for job in jobs if job.flow_rules and job.flow_rules.gate}):
             return
-        storage = coordinator(self.claims.storage, "A gate")
+        storage = require_full(self.claims.storage, "A gate")
         for queue in set(self.queues) - storage.paused():
             for line in gate_lines(self._runtime, gated, queue):
                 self._progress = True  # Until another rule holds the line back.

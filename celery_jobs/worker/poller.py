@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import Any, Protocol
 
 from celery_jobs.errors import QueueUnavailable
-from celery_jobs.storage import Watchable, Watcher
+from celery_jobs.storage import FullStorage, Watcher
 from celery_jobs.worker.claims import Claims
 
 POLL_SECONDS = 1.0
@@ -141,7 +141,7 @@ class Poller:
 
     def _watch(self) -> None:
         storage = self.claims.storage
-        if self._watcher is None and isinstance(storage, Watchable) and not self.claims.down:
+        if self._watcher is None and isinstance(storage, FullStorage) and not self.claims.down:
             with suppress(QueueUnavailable), self.claims.contact():
                 self._watcher = storage.watch()
             if self._watcher:

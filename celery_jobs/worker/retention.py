@@ -5,8 +5,13 @@ import time
 from collections import deque
 from dataclasses import replace
 
-from celery_jobs.storage import NewJob, Record, Retention, Storage
-from celery_jobs.storage.base import Capped
+from celery_jobs.storage import (
+    FullStorage,
+    NewJob,
+    Record,
+    Retention,
+    Storage,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -64,6 +69,6 @@ class Pruner:
 
     def _read_capacity(self) -> None:
         most = self._configured.bytes
-        if isinstance(self._storage, Capped) and (capacity := self._storage.capacity()):
+        if isinstance(self._storage, FullStorage) and (capacity := self._storage.capacity()):
             most = min(most, int(capacity * CAPACITY_SHARE))
         self._retention = replace(self._configured, bytes=most)

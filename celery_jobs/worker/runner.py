@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from celery_jobs import parsing
 from celery_jobs.errors import QueueUnavailable
 from celery_jobs.runtime import Runtime
-from celery_jobs.storage import Watchable
+from celery_jobs.storage import FullStorage
 from celery_jobs.worker.inline import Inline
 from celery_jobs.worker.poller import Poller
 
@@ -132,7 +132,7 @@ class Runner:
         try:
             ran = None if claims.down else inline.step()
             claims.try_flush()
-            if ran is None and not claims.down and isinstance(claims.storage, Watchable):
+            if ran is None and not claims.down and isinstance(claims.storage, FullStorage):
                 wait = claims.storage.next_due(list(inline.queues))
                 self._alarm.next_turn = math.inf if wait is None else time.monotonic() + wait
             return ran

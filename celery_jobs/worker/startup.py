@@ -5,10 +5,9 @@ from contextlib import suppress
 from typing import Any
 
 from celery_jobs.errors import ConfigurationError, QueueUnavailable
-from celery_jobs.flow.transaction import coordinator
 from celery_jobs.job import Job
 from celery_jobs.runtime import Broker, Runtime
-from celery_jobs.storage import Inspectable
+from celery_jobs.storage import FullStorage, require_full
 
 logger = logging.getLogger(__name__)
 
@@ -33,7 +32,7 @@ def check_storage(runtime: Runtime) -> bool:
             storage.check()
             for task in jobs:
                 if task.flow_rules:
-                    coordinator(storage, f"{task.name}'s {task.flow_rules.features}")
+                    require_full(storage, f"{task.name}'s {task.flow_rules.features}")
                     runtime.flow_salt  # noqa: B018  (so that a new key can open it from now on)
     except ConfigurationError as error:
         if jobs or runtime.broker is Broker.STORAGE or runtime.settings.database_url:
@@ -46,7 +45,7 @@ def check_storage(runtime: Runtime) -> bool:
 def warn_of_storage(runtime: Runtime, consumer: Any) -> None:
     """Log what `doctor` would say of the storage: now, or once the storage answers."""
     with suppress(ConfigurationError):  # `check_storage` has reported it.
-        if not isinstance(storage := runtime.lasting_storage, Inspectable):
+        if not isinstance(storage := runtime.lasting_storage, FullStorage):
             return
         if not (consumer.fetcher and consumer.fetcher.claims.down):
             with suppress(QueueUnavailable):

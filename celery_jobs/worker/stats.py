@@ -6,7 +6,7 @@ from collections import defaultdict, deque
 from collections.abc import Sequence
 
 from celery_jobs.flow.transaction import Transaction, transact
-from celery_jobs.storage import Coordinator, Record, Storage
+from celery_jobs.storage import FullStorage, Record, Storage
 
 #: What is kept for each queue: for each minute of the last day, and in total.
 FIGURES = ("completed", "retried", "failed", "claimed", "waited_seconds")
@@ -21,7 +21,7 @@ def minute_name(instant: float) -> str:
     return f"stats:{int(instant // 60)}"
 
 
-def totals(storage: Coordinator) -> dict[str, dict[str, float]]:
+def totals(storage: FullStorage) -> dict[str, dict[str, float]]:
     """By queue, since the storage was made."""
     [value] = storage.get_values([TOTAL])
     return {
@@ -60,7 +60,7 @@ class Stats:
         for _ in range(len(self._notes)):
             queue, position, amount = self._notes.popleft()
             self._figures[queue][position] += amount
-        if self._figures and isinstance(storage, Coordinator):
+        if self._figures and isinstance(storage, FullStorage):
             transact(storage, self._add, [TOTAL, minute_name(time.time())])
         self._figures.clear()
         self._flushed = time.monotonic()

@@ -7,7 +7,7 @@ from itertools import islice
 from celery_jobs.definition.arguments import steps
 from celery_jobs.queued_job import QueuedJob
 from celery_jobs.runtime import Runtime
-from celery_jobs.storage import Listable, Outcome, Record
+from celery_jobs.storage import FullStorage, Outcome, Record
 from celery_jobs.worker.claims import Claims
 
 #: How far down such a queue to look for a job of this app.
@@ -28,7 +28,7 @@ class Strays:
         storage, own = self._claims.storage, self._own_queues()
         # Celery adds to the known queues each one that this process has sent to.
         self._queues = set(self._runtime.known_queues()).difference(own)
-        if isinstance(storage, Listable):
+        if isinstance(storage, FullStorage):
             others = self._queues.union(storage.queues()).difference(own)
             self._queues = {queue for queue in others if self._has_work(storage, queue)}
         return [*own, *sorted(self._queues)]
@@ -38,7 +38,7 @@ class Strays:
         declared = app.amqp.Queues(app.conf.task_queues)
         return [*self._runtime.routed_queues(), *declared]
 
-    def _has_work(self, storage: Listable, queue: str) -> bool:
+    def _has_work(self, storage: FullStorage, queue: str) -> bool:
         first, now = list(islice(storage.pending(queue), LOOK_AHEAD)), time.time()
         own = [job for job in first if self._work_in(job) in self._tasks]
         due = (job.state != "blocked" and job.available_at <= now for job in own)

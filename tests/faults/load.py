@@ -51,7 +51,7 @@ class Sole(Simple):
     unique = Unique(key=lambda label, key: key)
 
 
-class Capped(Simple):
+class FullStorage(Simple):
     name = "capped"
     concurrency = Concurrency(1, key=lambda label, key: key)
     throttle = Throttle(500)
@@ -83,7 +83,9 @@ def send_one(kind, stem, rng):
             for one in labels:
                 batch.add(Simple.s(one))
         return [*labels, f"{label}.then"]
-    job = {"doomed": Doomed, "once": Single, "unique": Sole, "limited": Capped}.get(kind, Simple)
+    job = {"doomed": Doomed, "once": Single, "unique": Sole, "limited": FullStorage}.get(
+        kind, Simple
+    )
     delay = rng.uniform(0.1, 2) if kind == "delayed" else None
     priority = 9 if kind == "slow" else rng.choice([0, 0, 0, 5])
     result = dispatch(job.s(label, key), delay=delay, priority=priority)

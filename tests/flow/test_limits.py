@@ -182,7 +182,7 @@ def test_a_storage_with_only_the_core_names_the_feature_it_lacks(site):
         (lambda: celery_jobs.batch().__enter__(), "A batch"),
     ]:
         with pytest.raises(
-            ConfigurationError, match=f"{feature}.* needs a storage that is a Coordinator"
+            ConfigurationError, match=f"{feature}.* needs SQLite, PostgreSQL or Redis"
         ):
             use()
 

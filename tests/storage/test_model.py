@@ -96,7 +96,15 @@ class Model(RuleBasedStateMachine):
     def finish(self, n, action, later):
         if row := self.pick(n, "running"):
             self.storage.finish(
-                [Outcome(row.claim, action, row.attempts + 1, delay=HOUR * later, line=self.prefix)]
+                [
+                    Outcome(
+                        row.claim,
+                        action,
+                        row.attempts + 1,
+                        delay=HOUR * later,
+                        wait_queue=self.prefix,
+                    )
+                ]
             )
             self.old_claims.append(row.claim)
             row.attempts += action in ("requeue", "fail")
@@ -131,7 +139,7 @@ class Model(RuleBasedStateMachine):
     @rule(n=PICK)
     def cancel(self, n):
         if row := self.pick(n, "ready", "scheduled", "blocked", "running"):
-            self.storage.cancel([row.id])
+            self.storage.cancel([self.storage.get(row.id).key])
             row.cancelled, row.state = True, "running" if row.state == "running" else "ready"
 
     @rule(queue=QUEUES, paused=st.booleans())

@@ -130,7 +130,7 @@ def test_everyday_operations_do_not_grow_with_the_backlog(site):
         storage._database.read(lambda db: db.set_progress_handler(lambda: steps.append(1), 100))
         claim(storage, 5, reap=True), claim(storage, 5, "idle", reap=True), storage.next_due(["q"])
         next(storage.failed()), next(storage.pending()), list(storage.failed(id="7"))
-        storage.get("7"), storage.cancel(["7"]), storage.flush(id="none"), storage.count("idle")
+        storage.get("7"), storage.cancel([7]), storage.flush(id="none"), storage.count("idle")
         storage.flush(keep=10), storage.set_value("a", b"", 60), storage.publish("board", b"")
         return len(steps)
 

@@ -18,7 +18,7 @@ from psycopg import errors
 from psycopg.rows import tuple_row
 
 from celery_jobs.errors import ConfigurationError, QueueUnavailable
-from celery_jobs.storage.base import Transactional, Watcher, interleave, new_token
+from celery_jobs.storage.base import Watcher, interleave, new_token
 from celery_jobs.storage.postgres.pool import Connection, Pool
 from celery_jobs.storage.records import CLAIM_BYTES, Claim, ClaimRequest, NewJob, Outcome, Record
 from celery_jobs.storage.sql import queries
@@ -66,7 +66,7 @@ def _statements(schema: str) -> dict[str, str]:
     }
 
 
-class PostgresStorage(SQLStorage, Transactional):
+class PostgresStorage(SQLStorage):
     def __init__(self, conninfo: str, schema: str = "celery_jobs", timeout: float = 5.0) -> None:
         self.schema = schema
         self._sql = _statements(schema)
@@ -271,7 +271,7 @@ def _packed(rows: Iterable[tuple[Any, ...]], messages: list[bytes]) -> dict[str,
 
 def _push_values(jobs: Sequence[NewJob]) -> dict[str, Any]:
     news = "\n".join({job.queue for job in jobs if job.state != "failed"})
-    rows = [(*job[:4], *job[5:]) for job in jobs]
+    rows = [(*job[:4], *job[5:13]) for job in jobs]
     return {**_packed(rows, [job.message for job in jobs]), "news": news}
 
 

@@ -10,18 +10,8 @@ from dataclasses import asdict
 from typing import Any
 
 from celery_jobs.errors import ConfigurationError
-from celery_jobs.storage.base import (
-    CONTROL_TOPIC,
-    Capped,
-    Coordinator,
-    Inspectable,
-    Noticeboard,
-    Storage,
-    Watchable,
-    Watcher,
-    check_version,
-    new_token,
-)
+from celery_jobs.storage.base import Watcher, check_version, new_token
+from celery_jobs.storage.full import CONTROL_TOPIC, FullStorage
 from celery_jobs.storage.paging import PAGE_ROWS, STEP_ROWS, by_size, list_pending
 from celery_jobs.storage.records import (
     CLAIM_BYTES,
@@ -38,6 +28,7 @@ from celery_jobs.storage.records import (
     Retention,
     Snapshot,
     State,
+    Value,
 )
 from celery_jobs.storage.redis.memory import Memory
 from celery_jobs.storage.redis.scripts import (
@@ -57,7 +48,7 @@ KEY_DIGITS = 13
 MEMORY_SECONDS, RECOUNT_SECONDS = 1.0, 600
 
 
-class RedisStorage(Storage, Inspectable, Watchable, Coordinator, Capped, Noticeboard):
+class RedisStorage(FullStorage):
     def __init__(self, server: Server) -> None:
         self._server, self._prefix = server, server.prefix
         self._checked = False
@@ -115,7 +106,7 @@ class RedisStorage(Storage, Inspectable, Watchable, Coordinator, Capped, Noticeb
     def push(self, jobs: Sequence[NewJob]) -> None:
         request = self._request("push")
         # Prunable failures are bounded, and a worker that could not store one would stop draining.
-        when_full = self.is_follow_up() or all(job.prunable for job in jobs)
+        when_full = all(job.prunable for job in jobs)
         request.send({"jobs": request.jobs(jobs), "when_full": when_full}, replicated=True)
 
     def claim(self, demand: ClaimRequest) -> list[Record]:
@@ -230,8 +221,26 @@ class RedisStorage(Storage, Inspectable, Watchable, Coordinator, Capped, Noticeb
     def get(self, id: str) -> Record | None:
         return max(to_records(self._run("fetch", id=id)), default=None)
 
-    def cancel(self, ids: Sequence[str]) -> None:
-        self._request("cancel").send(list(ids), replicated=True)
+    def blocked_heads(self, cursor: str | None, limit: int) -> tuple[str | None, list[Record]]:
+        heads: dict[tuple[str | None, str], Record] = {}
+        for job in self.pending(None, ("ready", "blocked")):
+            heads.setdefault((job.line, job.queue), job._replace(message=b"", errors=""))
+        return None, [job for job in heads.values() if job.state == "blocked"]
+
+    def find(self, ids: Sequence[str]) -> list[Record]:
+        found = [job for id in set(ids) for job in to_records(self._run("fetch", id=id))]
+        return sorted(job._replace(message=b"", errors="") for job in found)
+
+    def reap_before(self, instant: float) -> None:
+        self.reap()
+
+    def set_ttl(self, names: Sequence[str], ttl: float | None) -> None:
+        for name in map(self._value, names):
+            self._server.run(*(("PEXPIRE", name, milliseconds(ttl)) if ttl else ("PERSIST", name)))
+
+    def cancel(self, keys: Sequence[int]) -> None:
+        self._request("cancel").send(list(map(str, keys)), replicated=True)
+        self._server.run("PUBLISH", f"{self._prefix}news", CONTROL_TOPIC)
 
     def purge(self, queue: str) -> int:
         asked, total = (
@@ -348,12 +357,16 @@ class RedisStorage(Storage, Inspectable, Watchable, Coordinator, Capped, Noticeb
         return bool(self.capacity()) and self._memory.evicts
 
     def check_room(self) -> None:
-        if not self.is_follow_up():
-            self._server.run("SETRANGE", f"{self._prefix}nothing", 0, "")  # This makes no key.
+        self._server.run("SETRANGE", f"{self._prefix}nothing", 0, "")  # This makes no key.
 
-    def set_result(
-        self, name: str, value: bytes, ttl: float | None, *, marker: str | None, pin: str | None
-    ) -> bool:
+    def set_result(self, result: Value) -> bool:
+        name, value, ttl, marker, pin = (
+            result.name,
+            result.data or b"",
+            result.ttl,
+            result.marker,
+            result.pin,
+        )
         if not self.capacity():
             self.set_value(name, value, ttl)
             return True
@@ -384,12 +397,13 @@ class RedisStorage(Storage, Inspectable, Watchable, Coordinator, Capped, Noticeb
             **claim_lists(change.claims),
             "expected": [value(name, data) for name, data in change.expected.items()],
             "values": [value(name, *new) for name, new in change.values.items()],
-            "ties": [given(key=str(k), token=t, ties=ties) for (k, t), ties in change.ties.items()],
+            "ties": [
+                given(key=str(k), token=t, ties=ties) for (k, t), ties in change.locks.items()
+            ],
             "ended": request.outcomes(change.outcomes),
             "jobs": request.jobs(change.jobs),
-            "cancel": change.cancel,
+            "cancel": list(map(str, change.cancel)),
             "wakes": change.wakes,
-            "when_full": self.is_follow_up(),
         }
         return bool(request.send(asked, replicated=change.must_last))
 

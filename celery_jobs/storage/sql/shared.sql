@@ -28,7 +28,7 @@ RETURNING queue
 -- name: block
 UPDATE {jobs}
 SET state = CASE WHEN cancelled THEN 'ready' ELSE 'blocked' END,
-    line = :line, token = NULL, deadline = NULL
+    line = :wait_queue, token = NULL, deadline = NULL
 WHERE key = :key AND token = :token
 
 -- name: fail
@@ -158,11 +158,21 @@ ORDER BY priority DESC, key LIMIT :limit
 -- name: get
 SELECT {record} FROM {jobs} WHERE id = :id ORDER BY key DESC LIMIT 1
 
+-- name: find
+SELECT {record} FROM {jobs_by_id} WHERE id = :id
+
+-- name: reap_before
+UPDATE {jobs} SET state = 'ready', lost = lost + 1, token = NULL, deadline = NULL
+WHERE state = 'running' AND deadline < :instant
+
+-- name: set_ttl
+UPDATE {values} SET expires_at = :now + :ttl WHERE name = :name
+
 -- name: cancel
-UPDATE {jobs_by_id}
+UPDATE {jobs}
 SET cancelled = TRUE, state = CASE WHEN token IS NULL THEN 'ready' ELSE state END,
     deadline = CASE WHEN token IS NOT NULL THEN deadline END
-WHERE id = :id AND state <> 'failed'
+WHERE key = :key AND state <> 'failed'
 RETURNING queue
 
 -- name: purge_some
@@ -187,7 +197,7 @@ SET state = CASE WHEN :delay > 0 THEN 'blocked' ELSE 'ready' END,
     deadline = CASE WHEN :delay > 0 THEN {least}(coalesce(deadline, :now + :delay), :now + :delay) END
 WHERE state || '' = 'blocked' AND key IN (
     SELECT key FROM {lined_jobs}
-    WHERE line = :line AND queue = :queue AND state IN ('ready', 'blocked')
+    WHERE line = :wait_queue AND queue = :queue AND state IN ('ready', 'blocked')
     ORDER BY priority DESC, key LIMIT :jobs {skip_locked}
 )
 RETURNING queue

@@ -6,15 +6,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import takewhile
 from typing import Any, NamedTuple
 
-from celery_jobs.storage.base import (
-    CONTROL_TOPIC,
-    Coordinator,
-    Inspectable,
-    Noticeboard,
-    Storage,
-    Watchable,
-    new_token,
-)
+from celery_jobs.storage.base import new_token
+from celery_jobs.storage.full import CONTROL_TOPIC, FullStorage
 from celery_jobs.storage.paging import PAGE_ROWS, STEP_ROWS, by_size, list_pending
 from celery_jobs.storage.records import (
     WAITING,
@@ -44,7 +37,7 @@ class Written(NamedTuple):
     rows: list[Any]
 
 
-class SQLStorage(Storage, Inspectable, Watchable, Coordinator, Noticeboard):
+class SQLStorage(FullStorage):
     """A dialect also runs three statements of its own making: push, complete and expect."""
 
     @abstractmethod
@@ -169,8 +162,27 @@ class SQLStorage(Storage, Inspectable, Watchable, Coordinator, Noticeboard):
     def get(self, id: str) -> Record | None:
         return next(map(to_record, self._read("get", id=id)), None)
 
-    def cancel(self, ids: Sequence[str]) -> None:
-        self._write([("cancel", {"id": id}) for id in sorted(ids)], durable=True)
+    def blocked_heads(self, cursor: str | None, limit: int) -> tuple[str | None, list[Record]]:
+        heads: dict[tuple[str | None, str], Record] = {}
+        for job in self.pending(None, ("ready", "blocked")):
+            heads.setdefault((job.line, job.queue), job._replace(message=b"", errors=""))
+        return None, [job for job in heads.values() if job.state == "blocked"]
+
+    def find(self, ids: Sequence[str]) -> list[Record]:
+        found = self._query([("find", {"id": id}) for id in set(ids)])
+        return sorted(
+            to_record(row)._replace(message=b"", errors="") for rows in found for row in rows
+        )
+
+    def reap_before(self, instant: float) -> None:
+        self._write([("reap_before", {"instant": instant})])
+
+    def set_ttl(self, names: Sequence[str], ttl: float | None) -> None:
+        self._write([("set_ttl", {"name": name, "ttl": ttl}) for name in sorted(names)])
+
+    def cancel(self, keys: Sequence[int]) -> None:
+        statements = [("cancel", {"key": key}) for key in sorted(keys)]
+        self._write(statements, durable=True, wake=[CONTROL_TOPIC])
 
     def purge(self, queue: str) -> int:
         [(tied, _)] = self._write([("purge_tied", {"queue": queue})], wake=[queue])
@@ -235,9 +247,9 @@ class SQLStorage(Storage, Inspectable, Watchable, Coordinator, Noticeboard):
             )
             for n, (value, ttl) in change.values.items()
         ]
-        statements += [("set_ties", {**c._asdict(), "ties": t}) for c, t in change.ties.items()]
+        statements += [("set_ties", {**c._asdict(), "ties": t}) for c, t in change.locks.items()]
         statements += [*transitions(change.outcomes), *_pushes(change.jobs)]
-        statements += [("cancel", {"id": id}) for id in change.cancel]
+        statements += [("cancel", {"key": key}) for key in change.cancel]
         statements += [("wake", wake._asdict()) for wake in change.wakes]
         statements += [("expire", {})] * any(ttl for _, ttl in change.values.values())
         try:

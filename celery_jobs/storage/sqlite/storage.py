@@ -171,7 +171,7 @@ def _rows(db: Connection, name: str, values: dict[str, Any], now: float) -> list
 def _run(db: Connection, statement: Statement, now: float, woken: set[str]) -> Written:
     name, values = statement
     if name == "push":
-        cursor = db.executemany(SQL[name], [(*job, now) for job in values["jobs"]])
+        cursor = db.executemany(SQL[name], [(*job[:13], now) for job in values["jobs"]])
     elif name == "complete":
         by_token = defaultdict(list)
         for key, token in values["claims"]:

@@ -21,7 +21,7 @@ from celery_jobs.execution import decode
 from celery_jobs.execution.outcome import DEFERRED
 from celery_jobs.execution.stored_message import StoredMessage
 from celery_jobs.runtime import Runtime
-from celery_jobs.storage import Claim, Listable, Outcome, Record
+from celery_jobs.storage import Claim, FullStorage, Outcome, Record
 from celery_jobs.worker.claims import Claims
 from celery_jobs.worker.delivery import StoredDelivery
 from celery_jobs.worker.inline import make_request
@@ -116,7 +116,7 @@ class ChildProcess:
 
     def _fetch(self, entries: list[Entry]) -> dict[Claim, Record]:
         storage = self._claims.storage
-        assert isinstance(storage, Listable)
+        assert isinstance(storage, FullStorage)
         with self._claims.contact():
             jobs = storage.fetch([entry.claim.key for entry in entries]) if entries else ()
             # A start on record is this attempt's own, not an earlier one's.

@@ -16,7 +16,7 @@ from celery.worker import state
 
 from celery_jobs.errors import ConfigurationError, QueueUnavailable
 from celery_jobs.runtime import Broker, runtime_of
-from celery_jobs.storage import Listable
+from celery_jobs.storage import FullStorage
 from celery_jobs.worker.claims import Claims
 from celery_jobs.worker.fetcher import Fetcher
 from celery_jobs.worker.poller import Poller
@@ -63,8 +63,8 @@ class Pool(BasePool):  # type: ignore[misc]
         ]
         if runtime.broker is not Broker.STORAGE:
             problem = "a stock broker, as its children claim straight from the storage"
-        elif not isinstance(runtime.lasting_storage, Listable):
-            problem = "a storage that is not Listable"
+        elif not isinstance(runtime.lasting_storage, FullStorage):
+            problem = "a storage that is not FullStorage"
         elif not self.forking_enable or self.options.get("threads"):
             problem = "a system or a setting (spawn, gevent) that rules out fork and the event loop"
         elif own_strategy:
@@ -171,9 +171,14 @@ class Pool(BasePool):  # type: ignore[misc]
         if revoked or news != self._told:
             self._told = news
             # Marked in the storage and given back, a revoked job reaches any child as cancelled.
-            if revoked and isinstance(storage := self._claims.storage, Listable):
+            if revoked and isinstance(storage := self._claims.storage, FullStorage):
                 with suppress(QueueUnavailable), self._claims.contact():
-                    storage.cancel([id for id in revoked if isinstance(id, str)])
+                    storage.cancel(
+                        [
+                            job.key
+                            for job in storage.find([id for id in revoked if isinstance(id, str)])
+                        ]
+                    )
             for handle in self._handles:
                 handle.give_back(math.inf)
                 handle.tell(**news)
@@ -187,7 +192,7 @@ class Pool(BasePool):  # type: ignore[misc]
         if scaler is None or time.monotonic() < self._next_scaling or self._claims.down:
             return
         self._next_scaling, storage = time.monotonic() + SCALE_SECONDS, self._claims.storage
-        assert isinstance(storage, Listable)
+        assert isinstance(storage, FullStorage)
         wanted = busy - len(state.active_requests)
         with suppress(QueueUnavailable), self._claims.contact():
             for queue in self._queues:

@@ -51,7 +51,7 @@ local function apply(job, outcome)
     job.prunable, job.error = outcome.prunable, outcome.error or ''
     enter(job, 'failed')
   elseif action == 'block' then
-    job.line = outcome.line
+    job.line = outcome.wait_queue
     enter(job, 'blocked')
   elseif delay > 0 then
     job.available_at = at(delay)
@@ -95,8 +95,9 @@ local function cancel_job(job)
   end
 end
 
-local function cancel(ids)
-  for _, id in ipairs(ids) do
-    for _, key in ipairs(keys_with_id(id)) do cancel_job(load(key)) end
+local function cancel(keys)
+  for _, key in ipairs(keys) do
+    local job = load(key)
+    if job then cancel_job(job) end
   end
 end

@@ -1,0 +1,194 @@
+"""The full storage interface, which SQLite, PostgreSQL and Redis implement."""
+
+from abc import abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+
+from celery_jobs.errors import ConfigurationError
+from celery_jobs.storage.base import Storage
+from celery_jobs.storage.records import (
+    WAITING,
+    Change,
+    Claim,
+    FailureGroup,
+    QueueCount,
+    Record,
+    Snapshot,
+    State,
+    Value,
+)
+
+#: Watchers are notified under this topic when a queue is paused, or a claimed job is cancelled.
+CONTROL_TOPIC = "celery-jobs.pause"
+
+
+class FullStorage(Storage):
+    """Adds listings, values, messages and transactions to the core.
+
+    It stores an outcome's `follow_ups` and `values` in the outcome's own write, and only if the
+    claim still holds. A key is never used for a second job. `claim` passes over blocked jobs and
+    paused queues.
+    """
+
+    #: How long a published message can be read.
+    MESSAGE_SECONDS = 60
+
+    # Finding and changing jobs
+
+    @abstractmethod
+    def pending(
+        self, queue: str | None = None, states: Sequence[State] = WAITING
+    ) -> Iterator[Record]:
+        """Iterate over the unfinished jobs in these states, by priority and then by key."""
+
+    @abstractmethod
+    def queues(self) -> list[str]:
+        """The names of the queues that hold unfinished jobs, sorted. It may name empty ones too."""
+
+    @abstractmethod
+    def get(self, id: str) -> Record | None:
+        """The last job that was pushed with this id, in any state."""
+
+    @abstractmethod
+    def find(self, ids: Sequence[str]) -> list[Record]:
+        """Every job with one of these ids, by key. `message` and `errors` are left empty."""
+
+    @abstractmethod
+    def fetch(self, keys: list[int]) -> Iterable[Record]:
+        """The jobs with these keys, in any order."""
+
+    @abstractmethod
+    def cancel(self, keys: Sequence[int]) -> None:
+        """Mark these jobs as cancelled unless they have failed, and the waiting ones as ready.
+
+        `count` and `pending` leave them out; the worker that claims one drops it.
+        """
+
+    @abstractmethod
+    def purge(self, queue: str) -> int:
+        """Delete a queue's waiting jobs, and return how many. Those with locks are cancelled."""
+
+    @abstractmethod
+    def delete(self, jobs: Sequence[Record]) -> int:
+        """Delete those that are still the failure their record describes. Return how many."""
+
+    @abstractmethod
+    def rewrite(self, pairs: Sequence[tuple[Record, Record]]) -> int:
+        """Give each job the second record's `message` and `errors`, if it has the first's and is
+        not running. Return how many changed."""
+
+    @abstractmethod
+    def queue_counts(self) -> list[QueueCount]:
+        """Cancelled jobs that wait to be dropped are not counted."""
+
+    @abstractmethod
+    def failure_groups(self) -> list[FailureGroup]: ...
+
+    @abstractmethod
+    def set_paused(self, queue: str, paused: bool) -> None:
+        """Durably. Watchers are notified under the queue's name and under `CONTROL_TOPIC`."""
+
+    @abstractmethod
+    def paused(self) -> set[str]: ...
+
+    @abstractmethod
+    def reap_before(self, instant: float) -> None:
+        """Take back the running jobs whose lease had ended at `instant`, by the storage's clock.
+
+        A stalled server runs the requests that waited for it before any worker can renew a lease.
+        With an `instant` that was read before the stall, such a request takes no live worker's job.
+        """
+
+    # Values and sets, which can expire
+
+    @abstractmethod
+    def get_values(self, names: Sequence[str]) -> list[bytes | None]: ...
+
+    @abstractmethod
+    def set_value(self, name: str, value: bytes, ttl: float | None) -> None: ...
+
+    @abstractmethod
+    def delete_value(self, name: str) -> None:
+        """Delete a value or a set."""
+
+    @abstractmethod
+    def set_ttl(self, names: Sequence[str], ttl: float | None) -> None:
+        """Give those of these values that exist a new time to live."""
+
+    @abstractmethod
+    def scan_values(self, prefix: str) -> Iterator[tuple[str, bytes, float | None]]:
+        """The name, value and seconds to live of each value whose name starts like this."""
+
+    @abstractmethod
+    def add_member(self, name: str, member: str, ttl: float | None) -> int:
+        """Add to a set, restart its `ttl`, and return its size."""
+
+    @abstractmethod
+    def members(self, name: str) -> set[str]: ...
+
+    def set_result(self, result: Value) -> bool:
+        """Store a value that gives way to jobs in a full storage. Return whether it fitted."""
+        self.set_value(result.name, result.data or b"", result.ttl)
+        return True
+
+    def evicts(self) -> bool:
+        """Whether the server, once it is full, deletes values that have a time to live."""
+        return False
+
+    def check_room(self) -> None:
+        """Raise `QueueUnavailable` if a new job would be refused for lack of room."""
+
+    # Messages that every subscriber sees: remote control and events
+
+    @abstractmethod
+    def publish(self, topic: str, message: bytes) -> None: ...
+
+    @abstractmethod
+    def read_published(self, topic: str, cursor: str | None) -> tuple[str, list[bytes]]:
+        """The next cursor and some messages after this one. None gives the topic's present end."""
+
+    # Transactions and wait queues, for flow rules
+
+    @abstractmethod
+    def snapshot(self, names: Sequence[str], claims: Sequence[Claim] = ()) -> Snapshot: ...
+
+    @abstractmethod
+    def commit(self, change: Change) -> bool:
+        """Apply all of it and return True, or none of it and return False."""
+
+    @abstractmethod
+    def peek_wait_queue(self, wait_queue: str, queue: str, limit: int) -> list[float]:
+        """The `available_at` of a wait queue's first jobs.
+
+        A wait queue is the ready and blocked jobs of one queue that have the same `wait_queue`, by
+        priority and then by key. Pushing blocked jobs wakes the first job of their wait queue.
+        """
+
+    @abstractmethod
+    def claim_wait_queue(
+        self, wait_queue: str, queue: str, limit: int, lease: float
+    ) -> list[Record]:
+        """Claim a wait queue's first jobs, blocked or not, and wake the one that is then first."""
+
+    @abstractmethod
+    def blocked_heads(self, cursor: str | None, limit: int) -> tuple[str | None, list[Record]]:
+        """The first job of each wait queue, if it is blocked, with `message` and `errors` empty.
+
+        It looks at up to `limit` wait queues after `cursor`, whatever their lengths, and returns
+        the cursor to go on from: None after the last.
+        """
+
+    def within(self, connection: object) -> "FullStorage":
+        """This storage, writing in the transaction of the driver's `connection`."""
+        raise ConfigurationError(
+            "connection= needs the jobs to be stored in that same PostgreSQL database; use "
+            "after_commit=True instead"
+        )
+
+
+def require_full(storage: object, feature: str) -> FullStorage:
+    if isinstance(storage, FullStorage):
+        return storage
+    raise ConfigurationError(
+        f"{feature} needs SQLite, PostgreSQL or Redis as the storage; {type(storage).__name__} "
+        "has only the core interface"
+    )
