@@ -1,5 +1,6 @@
 """A limit on how many jobs run at once, for the whole fleet."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from celery_jobs import parsing
@@ -35,7 +36,7 @@ class Concurrency(Rule):
         state = self._state(transaction, entrant, None)
         holders = [Claim(*one) for one in state["holders"] if one[0] != entrant.job.key]
         if len(holders) >= self.limit:  # A place lasts no longer than the claim that took it.
-            holders = list(transaction.storage.snapshot((), holders).held)
+            holders = transaction.live(holders)
         state["holders"] = list(map(list, holders))
         if len(holders) < self.limit:
             return None
@@ -59,6 +60,17 @@ class Concurrency(Rule):
             transaction.wake(entrant.cells[self.kind], entrant.job.queue, min(free, MAX_WOKEN))
 
     @classmethod
+    def prefetch(cls, transaction: Transaction, keys: Sequence[str]) -> None:
+        transaction.live([claim for key in keys for claim in _holders(transaction, key)])
+
+    def room(self, transaction: Transaction, key: str, head: Record) -> int:
+        return self.limit - len(transaction.live(_holders(transaction, key)))
+
+    @classmethod
+    def is_unused(cls, transaction: Transaction, key: str) -> bool:
+        return not transaction.live(_holders(transaction, key))
+
+    @classmethod
     def ended(
         cls, transaction: Transaction, job: Record, tie: list[Any], how: str
     ) -> list[Any] | None:
@@ -68,3 +80,7 @@ class Concurrency(Rule):
             for line, queue in state["lines"]:
                 transaction.change.wakes.append(Wake(line, queue))
         return None
+
+
+def _holders(transaction: Transaction, key: str) -> list[Claim]:
+    return [Claim(*holder) for holder in (transaction.peek(key) or {}).get("holders", ())]

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from celery_jobs.flow import membership  # noqa: F401  (any job may be a batch's member)
@@ -18,6 +19,8 @@ from celery_jobs.storage import (
 
 #: PostgreSQL takes a lock for each cell, from a table that all its connections share.
 MAX_CELLS = 200
+#: A job that ends for one of these was admitted, which has woken the next in its wait queue.
+_AFTER_ADMISSION = ("completed", "retry", "failed")
 
 
 def _ties(text: str) -> Ties:
@@ -204,6 +207,55 @@ def apply_late(storage: FullStorage, rules: Rules, entrant: StartRequest) -> str
 
 
 # Finishing
+
+
+def store_outcomes(storage: FullStorage, ended: Sequence[tuple[Record, Outcome]]) -> dict[str, str]:
+    """Store each outcome in one write with what the job's locks and follow-ups call for.
+
+    A claim that has ended is passed over, so the call can be repeated. Return, for each follow-up
+    that was a duplicate, the id of the job that it repeats.
+    """
+    duplicates: dict[str, str] = {}
+    for start in range(0, len(ended), MAX_CELLS):
+        part = ended[start : start + MAX_CELLS]
+        texts = {job.locks for job, _ in part}
+        texts.update(new.locks for _, outcome in part for new in outcome.follow_ups)
+        keys = [lock[0] for text in texts for lock in _ties(text).values()]
+        # A concurrency lock is taken after the claim, so the record does not show it.
+        keys += [job.wait_queue for job, _ in part if job.wait_queue]
+        claims = [job.claim for job, _ in part]
+        duplicates |= transact(storage, partial(_end_all, part), keys, claims)
+    return duplicates
+
+
+def _end_all(ended: Sequence[tuple[Record, Outcome]], transaction: Transaction) -> dict[str, str]:
+    held = {claim: _ties(state.locks) for claim, state in transaction.held.items()}
+    transaction.load(lock[0] for locks in held.values() for lock in locks.values())
+    duplicates = {}
+    for job, outcome in ended:
+        if (locks := held.pop(job.claim, None)) is None:
+            continue
+        for rule, lock in _rules(locks):
+            locks[rule.kind] = rule.ended(transaction, job, lock, _end_state(outcome)) or []
+        if outcome.action != "complete":
+            _retie(transaction, job, locks)
+        if job.wait_queue and outcome.reason not in _AFTER_ADMISSION:
+            transaction.wake(job.wait_queue, job.queue)
+        if any(new.locks for new in outcome.follow_ups):
+            for new in outcome.follow_ups:
+                if original := _store_one(transaction, new, _ties(new.locks)):
+                    duplicates[new.id] = original
+            outcome = outcome._replace(follow_ups=())
+        transaction.change.outcomes.append(outcome)
+    return duplicates
+
+
+def _end_state(outcome: Outcome) -> str:
+    if outcome.action == "fail" or outcome.reason in ("failed", "refused"):
+        return "failed"
+    if outcome.action == "complete":
+        return "completed" if outcome.reason == "completed" else "dropped"
+    return "waiting"
 
 
 class Finished(NamedTuple):

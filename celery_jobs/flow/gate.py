@@ -6,6 +6,7 @@ from celery_jobs import parsing
 from celery_jobs.errors import ConfigurationError
 from celery_jobs.flow.rule import Refusal, Rule, StartRequest
 from celery_jobs.flow.transaction import Transaction
+from celery_jobs.storage import Record
 
 MAX_MINIMUM_COUNT = 10_000
 #: How far down the line to look for a job of the open run.
@@ -40,7 +41,10 @@ class Gate(Rule):
         return self.minimum == 1 and not self.interval
 
     def _cell(self, entrant: StartRequest) -> str:
-        return f"{entrant.cells[self.kind]}:{entrant.job.queue}"
+        return self.state_name(entrant.cells[self.kind], entrant.job.queue)
+
+    def state_name(self, key: str, queue: str) -> str:
+        return f"{key}:{queue}"
 
     def opened_at(self, transaction: Transaction, entrant: StartRequest) -> float:
         return float((transaction.peek(self._cell(entrant)) or [0.0])[0])
@@ -62,17 +66,28 @@ class Gate(Rule):
         )
         if min(due) <= opened:
             return None  # It came late but stands first, and would hold up the rest of the run.
-        waits = [opened + self.interval - transaction.now]
-        if len(due) < self.minimum and not job.errors:  # A retry has been counted once.
-            waits.append(
-                min(due) + self.max_wait - transaction.now if self.max_wait else float("inf")
-            )
-        if (wait := max(waits)) <= 0:
+        if (wait := self._opens_at(opened, due, bool(job.errors)) - transaction.now) <= 0:
             transaction.put(cell, [transaction.now], self.interval + KEEP_SECONDS)
             return None
         # Two jobs that arrive together must not each count without the other.
         transaction.put(cell, [opened, job.token], self.interval + KEEP_SECONDS)
         return Refusal(None if wait == float("inf") else wait)
+
+    def _opens_at(self, opened: float, due: list[float], is_retry: bool) -> float:
+        """When the gate opens if no other job comes. A retry has been counted once already."""
+        counted = 0.0
+        if len(due) < self.minimum and not is_retry:
+            counted = min(due) + self.max_wait if self.max_wait else float("inf")
+        return max(opened + self.interval, counted)
+
+    def room(self, transaction: Transaction, key: str, head: Record) -> int:
+        if self.is_always_open:
+            return 1
+        opened: float = (transaction.peek(self.state_name(key, head.queue)) or [0.0])[0]
+        due = transaction.storage.peek_wait_queue(key, head.queue, max(self.minimum, LOOK_AHEAD))
+        if in_open_run := sum(since <= opened for since in due):
+            return in_open_run
+        return int(bool(due) and self._opens_at(opened, due, head.attempts > 0) <= transaction.now)
 
     def call_next(self, transaction: Transaction, entrant: StartRequest, admitted: bool) -> None:
         transaction.wake(entrant.cells[self.kind], entrant.job.queue, 8 if admitted else 1)

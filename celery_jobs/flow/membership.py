@@ -12,6 +12,11 @@ from celery_jobs.storage import NewJob, Record
 #: How long a finished batch can be looked up, and its failed members can still complete it.
 KEEP_SECONDS = 30 * 24 * 3600
 COUNTS = ("total", "succeeded", "failed", "dropped")
+#: A stored callback is a list of these. A worker of schema 1 can read no other.
+_CALLBACK_FIELDS = (
+    "id", "name", "queue", "priority", "message", "state", "delay", "attempts", "errors",
+    "prunable", "error", "line", "ties",
+)  # fmt: skip
 
 
 def cell_of(batch_id: str) -> str:
@@ -35,11 +40,12 @@ def batch_of(job: NewJob) -> str | None:
 
 
 def pack(job: NewJob) -> list[Any]:
-    return list(job._replace(message=base64.b64encode(job.message).decode()))  # type: ignore[arg-type]
+    fields = job._asdict() | {"message": base64.b64encode(job.message).decode()}
+    return [fields[name] for name in _CALLBACK_FIELDS]
 
 
 def unpack(fields: list[Any]) -> NewJob:
-    job = NewJob(*fields)
+    job = NewJob(**dict(zip(_CALLBACK_FIELDS, fields, strict=True)))
     return job._replace(message=base64.b64decode(job.message))
 
 

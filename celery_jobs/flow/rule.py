@@ -17,6 +17,8 @@ Ties = dict[str, list[Any]]
 
 #: Each rule's class, by the name that its cells and ties go under.
 KINDS: dict[str, type["Rule"]] = {}
+#: The room under a rule that holds no job back.
+UNLIMITED = 2**31
 
 
 @dataclass
@@ -117,6 +119,25 @@ class Rule:
     def started(cls, transaction: Transaction, job: Record, tie: list[Any]) -> list[Any] | None:
         """Return the tie to keep."""
         return tie
+
+    # While a job waits
+
+    def state_name(self, key: str, queue: str) -> str:
+        """The name of the value that holds the state of this key."""
+        return key
+
+    @classmethod
+    def prefetch(cls, transaction: Transaction, keys: Sequence[str]) -> None:
+        """Read at once whatever `room` would read for each of these keys."""
+
+    def room(self, transaction: Transaction, key: str, head: Record) -> int:
+        """How many jobs could start, of the wait queue whose first job is `head`."""
+        return UNLIMITED
+
+    @classmethod
+    def is_unused(cls, transaction: Transaction, key: str) -> bool:
+        """Whether a job could start under any limit, however low."""
+        return False
 
     # After an attempt
 

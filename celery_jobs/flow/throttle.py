@@ -6,6 +6,7 @@ from datetime import timedelta
 from celery_jobs import parsing
 from celery_jobs.flow.rule import KeyFunction, Refusal, Rule, StartRequest
 from celery_jobs.flow.transaction import Transaction
+from celery_jobs.storage import Record
 
 #: Starts are counted in this many slices of the window, which keeps the cell small.
 SLICES = 100
@@ -62,3 +63,15 @@ class Throttle(Rule):
         transaction.wake(
             entrant.cells[self.kind], entrant.job.queue, min(max(room, 1), MAX_WOKEN), wait
         )
+
+    def room(self, transaction: Transaction, key: str, head: Record) -> int:
+        return self.limit - _starts(transaction, key)
+
+    @classmethod
+    def is_unused(cls, transaction: Transaction, key: str) -> bool:
+        return not _starts(transaction, key)
+
+
+def _starts(transaction: Transaction, key: str) -> int:
+    """How many starts still count against the limit."""
+    return sum(starts for ends, starts in transaction.peek(key) or () if ends > transaction.now)

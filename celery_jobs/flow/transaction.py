@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
-from celery_jobs.errors import QueueUnavailable
+from celery_jobs.errors import Contention
 from celery_jobs.storage import Change, Claim, FullStorage, Wake
 
 T = TypeVar("T")
@@ -21,10 +21,18 @@ class Transaction:
         self.now, self._seen, self.held = storage.snapshot(names, claims)
         self.change = Change(claims=list(self.held))
         self._values: dict[str, Any] = {}
+        self._is_live: dict[Claim, bool] = {}
 
     def load(self, names: Iterable[str]) -> None:
         if missing := [name for name in dict.fromkeys(names) if name not in self._seen]:
             self._seen |= self.storage.snapshot(missing).values
+
+    def live(self, claims: Sequence[Claim]) -> list[Claim]:
+        """Those of other jobs' claims that still hold. The write does not depend on them."""
+        if unknown := [claim for claim in claims if claim not in self._is_live]:
+            held = self.storage.snapshot((), unknown).held
+            self._is_live |= {claim: claim in held for claim in unknown}
+        return [claim for claim in claims if self._is_live[claim]]
 
     def peek(self, name: str) -> Any:
         """A value that the write does not depend on."""
@@ -76,4 +84,4 @@ def transact(
         if transaction.commit():
             return result
         time.sleep(random.uniform(0, min(0.02, 0.0002 * 2**round)))
-    raise QueueUnavailable("Too many processes are changing the same flow rule's state at once")
+    raise Contention("Too many processes are changing the same flow rule's state at once")
