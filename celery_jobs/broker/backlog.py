@@ -6,9 +6,9 @@ from typing import Any
 
 from kombu.utils import json
 
+from celery_jobs.broker.connection import timed_connection
 from celery_jobs.errors import NotListable
 from celery_jobs.message import Message
-from celery_jobs.publish.outlet import timed_connection
 from celery_jobs.runtime import Broker, Runtime
 from celery_jobs.storage import Record
 from celery_jobs.storage.paging import PAGE_ROWS

@@ -5,9 +5,9 @@ from contextlib import ExitStack, suppress
 from typing import Any
 
 from celery_jobs import timing
+from celery_jobs.broker.connection import as_unavailable, timed_connection
 from celery_jobs.broker.importer import BrokerImporter
 from celery_jobs.job import Job
-from celery_jobs.publish.outlet import as_unavailable, timed_connection
 from celery_jobs.runtime import Runtime
 from celery_jobs.worker.claims import Claims
 from celery_jobs.worker.delivery import BrokerDelivery, Delivery

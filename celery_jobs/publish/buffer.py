@@ -9,11 +9,11 @@ from contextvars import ContextVar
 from typing import IO, Any, Protocol
 
 from celery_jobs.errors import QueueUnavailable
-from celery_jobs.execution.attempt import Attempt, current_attempt, outlast_outage
+from celery_jobs.execution.attempt import Attempt, current_attempt
 from celery_jobs.flow import engine
 from celery_jobs.publish.held import HeldJobs
 from celery_jobs.runtime import Runtime
-from celery_jobs.storage import NewJob, require_full
+from celery_jobs.storage import NewJob, Storage, require_full
 
 logger = logging.getLogger(__name__)
 
@@ -104,7 +104,11 @@ current_buffer = _pile.get
 
 
 def put(runtime: Runtime, target: Target, job: NewJob) -> None:
-    if pile := _pile.get():
+    pile, attempt = _pile.get(), current_attempt.get()
+    is_held = pile and (pile.on_commit or pile.storage)
+    if attempt and not is_held and isinstance(target, Storage) and attempt.is_followed_by(job.id):
+        attempt.follow_ups.append(job)
+    elif pile:
         pile.add(runtime, target, job)
     else:
         _end_duplicates(runtime, [job], push(runtime, target, [job]))
@@ -122,17 +126,12 @@ def _end_duplicates(runtime: Runtime, jobs: Sequence[NewJob], twins: dict[str, s
 
 
 def push(runtime: Runtime, target: Target, jobs: Sequence[NewJob]) -> dict[str, str]:
-    def write() -> dict[str, str]:
-        if any(job.ties for job in jobs):
-            return engine.store(require_full(target, "A flow rule"), jobs)
-        target.push(jobs)
-        return {}
-
-    attempt = current_attempt.get()
+    duplicates: dict[str, str] = {}
     try:
-        # After a Job has returned, this is the next step of its chain, which must not be lost.
-        patient = attempt and attempt.returned and not attempt.eager
-        duplicates = outlast_outage(write) if patient else write()
+        if any(job.locks for job in jobs):
+            duplicates = engine.store(require_full(target, "A flow rule"), jobs)
+        else:
+            target.push(jobs)
     except QueueUnavailable as error:
         error.id = jobs[0].id
         raise

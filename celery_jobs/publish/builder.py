@@ -94,7 +94,6 @@ def send_plain(
             runtime, Outlet.of(runtime), wire.checked_job((queues or [key])[0], 0, runtime.app)
         )
         return True
-    _note_follow_up(wire.headers["id"])
     for queue in queues:  # A stock broker's priorities are on a scale of its own.
         buffer.put(
             runtime,
@@ -126,7 +125,6 @@ def send_job(
         buffer.put(runtime, Outlet.of(runtime), job)
         return
     wire = wire.routed(exchange, key, properties | job_properties(task), priority)
-    _note_follow_up(wire.headers["id"])
     for queue in queues:
         job = wire.checked_job(queue, priority, runtime.app)
         if not place(runtime, task, job, call, canvas, wire.headers):
@@ -211,12 +209,6 @@ def _bulk_has_no_result(name: str) -> ConfigurationError:
         f"{name} is a bulk Job, and has no result of its own to pass on; take it out of the "
         "chain, chord or link, or use a batch"
     )
-
-
-def _note_follow_up(task_id: str) -> None:
-    """A plain task does not say that it has returned. Its next step being sent shows it."""
-    if (attempt := current_attempt.get()) and attempt.task is None and task_id != attempt.id:
-        attempt.returned |= _continues_a_canvas(task_id)
 
 
 def _continues_a_canvas(task_id: str) -> bool:

@@ -23,19 +23,6 @@ _REFUSALS = (403, 406, 501, 530)
 
 
 @contextmanager
-def timed_connection(runtime: Runtime) -> Iterator[Any]:
-    """For a few commands. Celery's own connections can wait for a frozen broker without end."""
-    line = _Line(runtime)
-    try:
-        with as_unavailable(line.connection):
-            line.connect()
-            yield line.connection
-            line.connection.release()
-    finally:
-        line.drop()
-
-
-@contextmanager
 def as_unavailable(connection: Any) -> Iterator[None]:
     errors = (OSError, OperationalError, *connection.connection_errors, *connection.channel_errors)
     try:
