@@ -1,12 +1,11 @@
 """Shorthand for the contract suite."""
 
+import select
 import time
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
-import pytest
-
-from celery_jobs.storage import ClaimRequest, NewJob, Outcome, Record, Storage
+from celery_jobs.storage import ClaimRequest, FullStorage, NewJob, Outcome, Record, Storage, Watcher
 
 T = TypeVar("T")
 
@@ -17,8 +16,8 @@ def job(id: str, queue: str = "q", priority: int = 0, delay: float = 0, **fields
     return NewJob(id, queue=queue, priority=priority, delay=delay, **fields)
 
 
-def claim(storage: Storage, limit: int = 100, *queues: str, **demand: Any) -> list[Record]:
-    return storage.claim(ClaimRequest(queues or ("q",), limit, **{"lease": 60, **demand}))
+def claim(storage: Storage, limit: int = 100, *queues: str, **request: Any) -> list[Record]:
+    return storage.claim(ClaimRequest(queues or ("q",), limit, **{"lease": 60, **request}))
 
 
 def ids(records: Iterable[Record]) -> list[str]:
@@ -42,6 +41,20 @@ def eventually(condition: Callable[[], T], seconds: float = 10) -> T:
     return result
 
 
-def require(storage: Any, part: type) -> None:
-    if not isinstance(storage, part):
-        pytest.skip(f"{type(storage).__name__} is not {part.__name__}")
+def stored(storage: FullStorage, id: str) -> Record:
+    record = storage.get(id)
+    assert record, f"no job has the id {id}"
+    return record
+
+
+def notifications(watcher: Watcher, topic: str) -> set[str]:
+    """Wait for a notification under this topic, and return all that came up to then."""
+    topics: set[str] = set()
+
+    def has_come() -> bool:
+        if select.select([watcher], [], [], 0.1)[0]:
+            topics.update(watcher.drain())
+        return topic in topics
+
+    eventually(has_come)
+    return topics

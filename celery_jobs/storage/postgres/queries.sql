@@ -15,6 +15,9 @@ SET LOCAL synchronous_commit = off
 -- name: push
 SELECT {schema}.push(:jobs, :messages, :news)
 
+-- name: push_if_held
+SELECT {schema}.push(:jobs, :messages, :news) FROM {schema}.jobs WHERE key = :key AND token = :token
+
 -- name: turn
 -- A crash of the server can undo this, which makes a job run again and loses none.
 SELECT {record} FROM set_config('synchronous_commit', 'off', TRUE),

@@ -171,10 +171,7 @@ class PostgresStorage(SQLStorage):
             self._call("push", _push_values(jobs))
 
     def finish_and_claim(self, outcomes: Sequence[Outcome], demand: ClaimRequest) -> list[Record]:
-        if others := [outcome for outcome in outcomes if outcome.action != "complete"]:
-            self._write(transitions(sorted(others)))
-        completed = [outcome.claim for outcome in outcomes if outcome.action == "complete"]
-        if not (completed or demand.limit):
+        if not (outcomes or demand.limit):
             return []
         values = {
             **demand._asdict(),
@@ -182,7 +179,12 @@ class PostgresStorage(SQLStorage):
             "token": new_token(),
             "max_bytes": CLAIM_BYTES,
         }
-        jobs = map(to_record, self._call("turn", values | _claim_values(completed)))
+        if any(o.action != "complete" or o.follow_ups or o.values for o in outcomes):
+            turn = "turn", values | _claim_values([])
+            rows = self._write([*transitions(outcomes), turn])[-1].rows
+        else:
+            rows = self._call("turn", values | _claim_values([o.claim for o in outcomes]))
+        jobs = map(to_record, rows)
         by_queue: dict[str, list[tuple[int, Record]]] = {queue: [] for queue in demand.queues}
         for job in sorted(jobs, key=lambda job: (-job.priority, job.key)):
             by_queue[job.queue].append((job.priority, job))
@@ -282,8 +284,8 @@ def _claim_values(claims: Sequence[Claim]) -> dict[str, Any]:
 
 
 def _values(name: str, values: dict[str, Any]) -> dict[str, Any]:
-    if name == "push":
-        return _push_values(values["jobs"])
+    if name in ("push", "push_if_held"):
+        return values | _push_values(values["jobs"])
     if name == "complete":
         return _claim_values(values["claims"])
     if name == "expect":

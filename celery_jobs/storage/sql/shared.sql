@@ -163,10 +163,12 @@ SELECT {record} FROM {jobs_by_id} WHERE id = :id
 
 -- name: reap_before
 UPDATE {jobs} SET state = 'ready', lost = lost + 1, token = NULL, deadline = NULL
-WHERE state = 'running' AND deadline < :instant
+WHERE state = 'running' AND deadline < {least}(:instant, :now)
+RETURNING queue
 
 -- name: set_ttl
-UPDATE {values} SET expires_at = :now + :ttl WHERE name = :name
+UPDATE {values} SET expires_at = :now + :ttl
+WHERE name = :name AND (expires_at IS NULL OR expires_at > :now)
 
 -- name: cancel
 UPDATE {jobs}
@@ -260,6 +262,15 @@ ORDER BY name LIMIT :limit
 -- name: set_value
 INSERT INTO {values} (name, value, size, expires_at) VALUES (:name, :value, 0, :now + :ttl)
 ON CONFLICT (name) DO UPDATE SET value = excluded.value, expires_at = excluded.expires_at
+
+-- name: set_value_if_held
+INSERT INTO {values} (name, value, size, expires_at)
+SELECT :name, :data, 0, :now + :ttl FROM {jobs} WHERE key = :key AND token = :token
+ON CONFLICT (name) DO UPDATE SET value = excluded.value, expires_at = excluded.expires_at
+
+-- name: delete_value_if_held
+DELETE FROM {values}
+WHERE name = :name AND EXISTS (SELECT 1 FROM {jobs} WHERE key = :key AND token = :token)
 
 -- name: delete_value
 DELETE FROM {values} WHERE name = :name

@@ -29,7 +29,7 @@ from celery_jobs.storage.sql.queries import Statement
 from celery_jobs.storage.sql.retention import FORGET_USAGE, count_outcomes, count_pushes, prune
 
 #: The statements that return the queue of each job that they may have made claimable.
-WAKING = ("release", "requeue", "cancel", "wake")
+WAKING = ("release", "requeue", "cancel", "wake", "reap_before")
 
 
 class Written(NamedTuple):
@@ -251,9 +251,10 @@ class SQLStorage(FullStorage):
         statements += [*transitions(change.outcomes), *_pushes(change.jobs)]
         statements += [("cancel", {"key": key}) for key in change.cancel]
         statements += [("wake", wake._asdict()) for wake in change.wakes]
+        topics = _queues_of(change.jobs) | ({CONTROL_TOPIC} if change.cancel else set())
         statements += [("expire", {})] * any(ttl for _, ttl in change.values.values())
         try:
-            self._write(statements, durable=self._syncs(change), wake=_queues_of(change.jobs))
+            self._write(statements, durable=self._syncs(change), wake=topics)
         except Conflict:
             return False
         return True
@@ -325,8 +326,18 @@ to_record = Record._make
 
 
 def transitions(outcomes: Sequence[Outcome]) -> list[Statement]:
+    outcomes = list({outcome.claim: outcome for outcome in outcomes}.values())
     completed = [outcome.claim for outcome in outcomes if outcome.action == "complete"]
     statements = count_outcomes(outcomes)
+    for outcome in outcomes:
+        claim = outcome.claim._asdict()
+        if outcome.follow_ups or outcome.values:
+            statements.append(("renew", {**claim, "lease": 0, "started": False}))  # Locks the row.
+        for name, values in _pushes(outcome.follow_ups):
+            statements.append(("push_if_held" if name == "push" else name, values | claim))
+        for value in outcome.values:
+            name = "delete_value_if_held" if value.data is None else "set_value_if_held"
+            statements += [(name, value._asdict() | claim), ("expire", {})]
     statements += [("complete", {"claims": completed})] if completed else []
     for outcome in outcomes:
         if outcome.action != "complete":

@@ -170,6 +170,12 @@ def _rows(db: Connection, name: str, values: dict[str, Any], now: float) -> list
 
 def _run(db: Connection, statement: Statement, now: float, woken: set[str]) -> Written:
     name, values = statement
+    if name == "push_if_held":
+        held = {row[:2] for row in _rows(db, "held", {"keys": [values["key"]]}, now)}
+        if (values["key"], values["token"]) not in held:
+            return Written(0, [])
+        woken.update(job.queue for job in values["jobs"])
+        name = "push"
     if name == "push":
         cursor = db.executemany(SQL[name], [(*job[:13], now) for job in values["jobs"]])
     elif name == "complete":

@@ -18,7 +18,9 @@ class CoreContract:
         new = job(ODD_TEXT, ODD_TEXT, -7, name=ODD_TEXT, message=message, attempts=2, errors="e\n")
         storage.push([new])
         [record] = claim(storage, 5, ODD_TEXT)
-        assert record[1:10] == (ODD_TEXT, ODD_TEXT, ODD_TEXT, -7, "running", 2, 0, False, False)
+        assert (record.id, record.name, record.queue, record.priority) == (*[ODD_TEXT] * 3, -7)
+        assert (record.state, record.attempts, record.lost) == ("running", 2, 0)
+        assert (record.started, record.cancelled) == (False, False)
         assert (record.errors, record.message, record.failed_at) == ("e\n", message, None)
         assert abs(record.created_at - time.time()) < 60
         assert record.available_at == pytest.approx(record.created_at, abs=0.01)
@@ -32,7 +34,7 @@ class CoreContract:
         claimed = [record for _ in range(9) for record in claim(storage, 7)]
         assert ids(claimed) == [new.id for new in sorted(jobs, key=lambda new: -new.priority)]
 
-    def test_queues_take_turns_within_a_priority(self, storage: Storage) -> None:
+    def test_queues_alternate_within_a_priority(self, storage: Storage) -> None:
         storage.push([job("a1", "a"), job("a2", "a"), job("a3", "a"), job("b1", "b")])
         storage.push([job("b2", "b"), job("urgent", "c", 5), job("other", "d", 9)])
         assert ids(claim(storage, 5, "a", "b", "c")) == ["urgent", "a1", "b1", "a2", "b2"]

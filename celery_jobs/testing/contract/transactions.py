@@ -1,4 +1,4 @@
-"""What a `FullStorage` and an `FullStorage` storage must do."""
+"""How a full storage applies a `Change`, and keeps wait queues."""
 
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -13,16 +13,16 @@ from celery_jobs.storage import (
     Outcome,
     Wake,
 )
-from celery_jobs.testing.helpers import claim, eventually, fail, ids, job, require
+from celery_jobs.storage.records import ClaimState
+from celery_jobs.testing.helpers import claim, eventually, fail, ids, job, stored
 
 
-def lined(id: str, priority: int = 0, queue: str = "q") -> NewJob:
-    return job(id, queue, priority, state="blocked", line="line")
+def blocked(id: str, priority: int = 0, queue: str = "q") -> NewJob:
+    return job(id, queue, priority, state="blocked", line="limit")
 
 
-class CoordinationContract:
-    def test_a_change_applies_whole_or_not_at_all(self, storage: Any) -> None:
-        require(storage, FullStorage)
+class TransactionContract:
+    def test_a_change_applies_whole_or_not_at_all(self, storage: FullStorage) -> None:
         storage.push([job("a"), job("b"), job("doomed", delay=60)])
         a, b = claim(storage)
         storage.set_value("old", b"1", None)
@@ -30,29 +30,32 @@ class CoordinationContract:
         def change(**guard: Any) -> Change:
             return Change(
                 values={"new": (b"\0", 60), "old": (None, None)},
-                locks={b.claim: "tied"},
+                locks={b.claim: "locked"},
                 outcomes=[Outcome(a.claim, "complete")],
                 jobs=[job("c", ties="from the start")],
-                cancel=[storage.get("doomed").key],
+                cancel=[stored(storage, "doomed").key],
                 **guard,
             )
 
         assert not storage.commit(change(expected={"old": b"2"}))
         assert not storage.commit(change(expected={"old": None}))
         assert not storage.commit(change(claims=[a.claim._replace(token="stale")]))
-        assert storage.snapshot(["old", "new"], [a.claim])[1:] == (
+        view = storage.snapshot(["old", "new"], [a.claim])
+        assert (view.values, view.held) == (
             {"old": b"1", "new": None},
-            {a.claim: ("", False)},
+            {a.claim: ClaimState("", False)},
         )
         assert storage.commit(change(expected={"old": b"1", "new": None}, claims=[a.claim]))
         view = storage.snapshot(["old", "new"], [a.claim, b.claim])
-        assert view[1:] == ({"old": None, "new": b"\0"}, {b.claim: ("tied", False)})
+        assert (view.values, view.held) == (
+            {"old": None, "new": b"\0"},
+            {b.claim: ClaimState("locked", False)},
+        )
         assert view.now == pytest.approx(time.time(), abs=60)
-        found = [(record.id, record.ties, bool(record.cancelled)) for record in claim(storage)]
+        found = [(record.id, record.locks, bool(record.cancelled)) for record in claim(storage)]
         assert found == [("doomed", "", True), ("c", "from the start", False)]
 
-    def test_racing_changes_never_overwrite_each_other(self, storage: Any) -> None:
-        require(storage, FullStorage)
+    def test_racing_changes_never_overwrite_each_other(self, storage: FullStorage) -> None:
 
         def count_up(_: int) -> None:
             while True:
@@ -65,57 +68,60 @@ class CoordinationContract:
             list(pool.map(count_up, range(60)))
         assert storage.get_values(["n"]) == [b"60"]
 
-    def test_a_line_shows_only_the_jobs_that_were_woken(self, storage: Any) -> None:
-        require(storage, FullStorage)
-        storage.push([lined("1"), lined("2"), lined("urgent", 5), lined("3"), lined("x", 9, "b")])
+    def test_a_wait_queue_shows_only_the_jobs_that_were_woken(self, storage: FullStorage) -> None:
+        storage.push(
+            [blocked("1"), blocked("2"), blocked("urgent", 5), blocked("3"), blocked("x", 9, "b")]
+        )
         [first] = claim(storage)
-        assert (first.id, first.line, storage.count("q")) == ("urgent", "line", 3)
-        storage.finish([Outcome(first.claim, "block", wait_queue="line")])
+        assert (first.id, first.wait_queue, storage.count("q")) == ("urgent", "limit", 3)
+        storage.finish([Outcome(first.claim, "block", wait_queue="limit")])
         assert (claim(storage), ids(storage.pending("q"))) == ([], ["urgent", "1", "2", "3"])
         for _ in range(2):
-            storage.commit(Change(wakes=[Wake("line", "q", 2)]))
+            storage.commit(Change(wakes=[Wake("limit", "q", 2)]))
         assert ids(claim(storage)) == ["urgent", "1"]
 
-    def test_a_timed_wake_keeps_the_sooner_time_and_the_jobs_place(self, storage: Any) -> None:
-        require(storage, FullStorage)
-        storage.push([lined("1"), lined("2")])
+    def test_a_timed_wake_keeps_the_sooner_time_and_the_jobs_place(
+        self, storage: FullStorage
+    ) -> None:
+        storage.push([blocked("1"), blocked("2")])
         [first] = claim(storage)
-        storage.finish([Outcome(first.claim, "block", wait_queue="line")])
+        storage.finish([Outcome(first.claim, "block", wait_queue="limit")])
         for delay in (60, 0.3, 60):
-            storage.commit(Change(wakes=[Wake("line", "q", 1, delay)]))
-        assert (claim(storage), storage.next_due(["q"]) < 0.31) == ([], True)
-        assert storage.peek_wait_queue("line", "q", 9) == pytest.approx(
+            storage.commit(Change(wakes=[Wake("limit", "q", 1, delay)]))
+        assert (claim(storage), 0 < (storage.next_due(["q"]) or 0) < 0.31) == ([], True)
+        assert storage.peek_wait_queue("limit", "q", 9) == pytest.approx(
             [first.available_at] * 2, abs=1e-3
         )
         assert ids(eventually(lambda: claim(storage))) == ["1"]
 
-    def test_a_line_can_be_claimed_whole_but_for_jobs_not_yet_due(self, storage: Any) -> None:
-        require(storage, FullStorage)
-        storage.push([job("later", line="line", delay=60), job("ready", line="line"), job("other")])
-        storage.push([lined("1"), lined("2"), lined("urgent", 1)])
-        assert len(storage.peek_wait_queue("line", "q", 9)) == 4
-        claimed = storage.claim_wait_queue("line", "q", 3, 60)
+    def test_a_wait_queue_can_be_claimed_whole_but_for_jobs_not_yet_due(
+        self, storage: FullStorage
+    ) -> None:
+        storage.push(
+            [job("later", line="limit", delay=60), job("ready", line="limit"), job("other")]
+        )
+        storage.push([blocked("1"), blocked("2"), blocked("urgent", 1)])
+        assert len(storage.peek_wait_queue("limit", "q", 9)) == 4
+        claimed = storage.claim_wait_queue("limit", "q", 3, 60)
         assert (ids(claimed), ids(claim(storage))) == (["urgent", "ready", "1"], ["other", "2"])
         assert storage.renew([record.claim for record in claimed], 60) == []
 
-    def test_blocked_jobs_can_be_cancelled_and_tied_ones_survive_a_purge(
-        self, storage: Any
+    def test_blocked_jobs_can_be_cancelled_and_those_with_locks_survive_a_purge(
+        self, storage: FullStorage
     ) -> None:
-        require(storage, FullStorage)
-        storage.push([lined("1"), lined("2"), lined("3"), job("tied", delay=60, ties="t")])
-        storage.cancel([storage.get("3").key])
+        storage.push([blocked("1"), blocked("2"), blocked("3"), job("locked", delay=60, ties="t")])
+        storage.cancel([stored(storage, "3").key])
         assert ids(claim(storage)) == ["1", "3"]
-        assert (storage.purge("q"), storage.count(), storage.peek_wait_queue("line", "q", 9)) == (
+        assert (storage.purge("q"), storage.count(), storage.peek_wait_queue("limit", "q", 9)) == (
             2,
             0,
             [],
         )
         assert [(record.id, bool(record.cancelled)) for record in claim(storage)] == [
-            ("tied", True)
+            ("locked", True)
         ]
 
-    def test_a_paused_queue_gives_no_jobs(self, storage: Any) -> None:
-        require(storage, FullStorage)
+    def test_a_paused_queue_gives_no_jobs(self, storage: FullStorage) -> None:
         storage.set_paused("q", True)
         storage.set_paused("q", True)
         storage.push([job("a"), job("due", delay=0.001), job("b", "b")])
@@ -125,43 +131,45 @@ class CoordinationContract:
         time.sleep(0.01)
         assert (ids(claim(storage)), storage.paused()) == (["a", "due"], set())
 
-    def test_tallies_and_failure_groups(self, storage: Any) -> None:
-        require(storage, FullStorage)
+    def test_queue_counts_and_failure_groups(self, storage: FullStorage) -> None:
         fail(storage, job("1"), job("2"), job("3", name="other"))
         storage.push([job("running", priority=9), job("oldest", priority=-1)])
         time.sleep(0.01)
         storage.push([job("newer"), job("later", "b", delay=60)])
         claim(storage, 1)
-        queue_counts = {(tally.queue, tally.state): tally for tally in storage.queue_counts()}
-        counts = {key: tally.jobs for key, tally in queue_counts.items()}
+        queue_counts = {(count.queue, count.state): count for count in storage.queue_counts()}
+        counts = {key: count.jobs for key, count in queue_counts.items()}
         assert counts == {("q", "ready"): 2, ("q", "running"): 1, ("b", "scheduled"): 1}
-        assert queue_counts["q", "ready"].since == storage.get("oldest").available_at
+        assert queue_counts["q", "ready"].since == stored(storage, "oldest").available_at
         assert ids(storage.pending(states=["running", "scheduled"])) == ["running", "later"]
         assert sorted(storage.failure_groups()) == [
-            ("q", "other", "Oops", 1, storage.get("3").failed_at),
-            ("q", "task", "Oops", 2, storage.get("2").failed_at),
+            ("q", "other", "Oops", 1, stored(storage, "3").failed_at),
+            ("q", "task", "Oops", 2, stored(storage, "2").failed_at),
         ]
 
-    def test_delete_spares_a_job_that_was_retried_or_only_shares_the_id(self, storage: Any) -> None:
-        require(storage, FullStorage)
+    def test_delete_spares_a_job_that_was_retried_or_only_shares_the_id(
+        self, storage: FullStorage
+    ) -> None:
         fail(storage, job("twin", name="other"), job("twin"), job("retried"))
         chosen = list(storage.failed(name="task"))
         storage.retry(chosen[:1])
         assert (storage.delete(chosen), storage.count()) == (1, 1)
         assert [record.name for record in storage.failed()] == ["other"]
 
-    def test_a_rewrite_skips_jobs_that_run_or_have_changed(self, storage: Any) -> None:
-        require(storage, FullStorage)
+    def test_a_rewrite_skips_jobs_that_run_or_have_changed(self, storage: FullStorage) -> None:
         fail(storage, job("failed"))
         storage.push([job("running"), job("ready")])
-        old = [storage.get(id) for id in ("failed", "running", "ready")]
+        old = [stored(storage, id) for id in ("failed", "running", "ready")]
         claim(storage, 1)
         pairs = [(record, record._replace(message=b"new", errors="e\n")) for record in old]
         assert (storage.rewrite(pairs), storage.rewrite(pairs)) == (2, 0)
-        assert [storage.get(record.id).message for record in old] == [b"new", b"running", b"new"]
+        assert [stored(storage, record.id).message for record in old] == [
+            b"new",
+            b"running",
+            b"new",
+        ]
 
-    def test_values_can_be_scanned_by_prefix(self, storage: Any) -> None:
-        require(storage, FullStorage)
+    def test_values_can_be_scanned_by_prefix(self, storage: FullStorage) -> None:
         for name in ("a*", "a*:1", "a*:2", "ab:1", "b"):
             storage.set_value(name, name.encode(), 60 if name.endswith("1") else None)
         storage.add_member("a*:set", "m", None)
