@@ -10,6 +10,8 @@ from kombu import serialization
 from kombu.exceptions import DecodeError, EncodeError
 from kombu.utils import json as kombu_json
 
+from celery_jobs import interruption
+
 JSON = "application/json"
 to_json = kombu_json.JSONEncoder(separators=(",", ":")).encode
 _with_types = json.JSONDecoder(object_hook=kombu_json.object_hook).decode
@@ -32,7 +34,8 @@ def plain_json(value: Any) -> bytes | None:
         marshal.dumps(value)  # It refuses subclasses, whose own `items()` msgspec would not call.
         data = msgspec.json.encode(value)
         return data if msgspec.json.decode(data) == value else None
-    except Exception:
+    except Exception as error:
+        interruption.reraise(error)
         return None
 
 
@@ -41,8 +44,13 @@ def dumps(value: Any, format: str) -> tuple[str, str, bytes]:
         try:
             return JSON, "utf-8", plain_json(value) or to_json(value).encode()
         except Exception as error:
+            interruption.reraise(error)
             raise EncodeError(error) from error
-    content_type, encoding, data = serialization.dumps(value, format)
+    try:
+        content_type, encoding, data = serialization.dumps(value, format)
+    except EncodeError as error:
+        interruption.reraise(error)
+        raise
     text_encoding = "utf-8" if encoding == "binary" else encoding
     return content_type, encoding, data.encode(text_encoding) if isinstance(data, str) else data
 
@@ -52,5 +60,10 @@ def loads(data: Any, content_type: Any, encoding: Any, accept: Collection[str]) 
         try:
             return from_json(data)
         except Exception as error:
+            interruption.reraise(error)
             raise DecodeError(error) from error
-    return serialization.loads(data, content_type, encoding, accept=accept)
+    try:
+        return serialization.loads(data, content_type, encoding, accept=accept)
+    except DecodeError as error:
+        interruption.reraise(error)
+        raise

@@ -8,6 +8,7 @@ from typing import Any
 
 from kombu import compression
 
+from celery_jobs import interruption
 from celery_jobs.errors import UnreadableMessage
 
 #: The most that `jobs_max_payload` can be, as Redis takes no more than 512 MiB in one value.
@@ -49,7 +50,7 @@ _METHODS: dict[str, Callable[[bytes], Iterator[bytes]]] = {
 def decompress(data: bytes, method: Any) -> bytes:
     unpacked = BytesIO()
     try:
-        if not (pieces := _METHODS.get(compression._aliases.get(method, method))):
+        if not (pieces := _METHODS.get(compression.get_encoder(method)[1])):
             return compression.decompress(data, method)  # type: ignore[no-any-return]
         for piece in pieces(data):
             if unpacked.tell() + len(piece) > MAX_PAYLOAD_BYTES:
@@ -57,6 +58,7 @@ def decompress(data: bytes, method: Any) -> bytes:
             unpacked.write(piece)
         else:
             return unpacked.getvalue()
-    except Exception:  # Each method has errors of its own.
+    except Exception as error:  # Each method has errors of its own.
+        interruption.reraise(error)
         raise UnreadableMessage("The body cannot be decompressed") from None
     raise UnreadableMessage(f"The compressed body unpacks to over {MAX_PAYLOAD_BYTES:,} bytes")

@@ -10,13 +10,12 @@ from collections.abc import Set
 from typing import Any, Literal, NamedTuple
 
 import msgspec
-from kombu import serialization
 from kombu.exceptions import EncodeError
 from kombu.utils import json as kombu_json
 from kombu.utils.encoding import ensure_bytes
 from kombu.utils.uuid import uuid
 
-from celery_jobs import codec, parsing, timing
+from celery_jobs import codec, interruption, parsing, timing
 from celery_jobs.compression import decompress
 from celery_jobs.encryption import serializer
 from celery_jobs.encryption.headers import UNSEALED
@@ -119,7 +118,8 @@ class Message(NamedTuple):
                 return tuple.__new__(cls, (kind, encoding, usual_headers(id) | heads, props, body))
         try:
             version, *fields = codec.from_json(head)
-        except Exception:
+        except Exception as error:
+            interruption.reraise(error)
             version, fields = VERSION, []
         if version != VERSION:
             raise UnreadableMessage(
@@ -209,7 +209,9 @@ class Message(NamedTuple):
         else:
             method = self.headers.get("compression")
             body = decompress(self.body, method) if method else self.body
-            decoded = serialization.loads(body, *self[:2], accept=policy.in_clear(accept))
+            decoded = codec.loads(
+                body, self.content_type, self.content_encoding, policy.in_clear(accept)
+            )
         return split_payload(decoded)
 
 

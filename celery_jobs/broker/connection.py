@@ -1,11 +1,12 @@
 """A connection to a stock broker on which every call has a time limit."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any
 
 from kombu.exceptions import OperationalError
 
+from celery_jobs import interruption
 from celery_jobs.errors import ConfigurationError, QueueUnavailable
 from celery_jobs.runtime import Runtime
 
@@ -34,7 +35,9 @@ def timed_connection(runtime: Runtime) -> Iterator[Any]:
             yield connection
             connection.release()
     finally:
-        with suppress(Exception):  # Skip the closing handshake: a frozen broker would not answer.
+        with (
+            interruption.suppress_errors()
+        ):  # Skip the closing handshake: a frozen broker would not answer.
             connection.collect(socket_timeout=0.01)
 
 

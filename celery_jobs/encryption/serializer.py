@@ -5,6 +5,7 @@ from typing import Any
 
 from kombu import serialization
 
+from celery_jobs import codec
 from celery_jobs.compression import decompress
 from celery_jobs.encryption import envelope
 from celery_jobs.encryption.envelope import Label
@@ -43,4 +44,4 @@ def decode(
     data: bytes, keyring: Keyring, accept: Collection[str], expected: tuple[str, str] | None = None
 ) -> Any:
     label, content = unwrap(data, keyring, expected)
-    return serialization.loads(content, label.content_type, label.content_encoding, accept=accept)
+    return codec.loads(content, label.content_type, label.content_encoding, accept)

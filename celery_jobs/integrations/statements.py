@@ -4,6 +4,8 @@ import re
 from itertools import count
 from typing import Any
 
+from celery_jobs import interruption
+
 #: Puts dispatches, writes and savepoints in order, across all transactions.
 tick = count(1).__next__
 
@@ -42,6 +44,7 @@ def is_aborted(dbapi_connection: Any) -> bool:
         cursor = dbapi_connection.cursor()
         cursor.execute("SELECT 1")
         cursor.close()
-    except Exception:
+    except Exception as error:
+        interruption.reraise(error)
         return True
     return False

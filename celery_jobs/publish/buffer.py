@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import IO, Any, Protocol
 
+from celery_jobs import interruption
 from celery_jobs.errors import QueueUnavailable
 from celery_jobs.execution.attempt import Attempt, current_attempt
 from celery_jobs.flow import engine
@@ -121,7 +122,8 @@ def _end_duplicates(runtime: Runtime, jobs: Sequence[NewJob], twins: dict[str, s
             backend = runtime.tasks[job.name].backend
             try:
                 backend.mark_as_revoked(job.id, f"duplicate of {twins[job.id]}")
-            except Exception:  # The dispatch itself has succeeded.
+            except Exception as error:  # The dispatch itself has succeeded.
+                interruption.reraise(error)
                 logger.exception("The result backend did not take the end of %s", job.id)
 
 

@@ -5,7 +5,7 @@ from typing import Any
 from celery._state import get_current_worker_task
 from kombu import compression
 
-from celery_jobs import codec, parsing, routing, timing
+from celery_jobs import codec, interruption, parsing, routing, timing
 from celery_jobs.definition.arguments.parameters import Call
 from celery_jobs.definition.retries import is_job
 from celery_jobs.encryption import envelope, serializer
@@ -187,7 +187,8 @@ def _under_rules(
     salt = runtime.flow_salt
     try:
         cells = rules.cells(task, call, salt, scope)
-    except Exception:  # A key function may raise anything.
+    except Exception as error:  # A key function may raise anything.
+        interruption.reraise(error)
         if call.packing is None:
             raise
         return job  # A step of a canvas. Its own worker will meet the same error, and fail it.

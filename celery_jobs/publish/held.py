@@ -5,6 +5,9 @@ import os
 import threading
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
+from functools import partial
+
+from celery_jobs import interruption
 
 logger = logging.getLogger(__name__)
 
@@ -47,7 +50,7 @@ class HeldJobs:
         return send if self._pid == os.getpid() else None
 
 
-def send_all(held: Iterable[HeldJobs]) -> None:
+def send_all(held: Iterable[Callable[[], None]]) -> None:
     """Send in order. An error is raised only after the rest have been tried."""
     with ExitStack() as stack:
         for jobs in reversed(list(held)):
@@ -56,11 +59,15 @@ def send_all(held: Iterable[HeldJobs]) -> None:
 
 def send_unattended(held: Iterable[HeldJobs]) -> None:
     """Send where no caller could catch an error, and log it instead."""
-    for jobs in held:
-        try:
-            jobs()
-        except Exception:
-            logger.exception("A job that was held back by after_commit could not be sent")
+    send_all(partial(_send_or_log, jobs) for jobs in held)
+
+
+def _send_or_log(jobs: HeldJobs) -> None:
+    try:
+        jobs()
+    except Exception as error:
+        interruption.reraise(error)
+        logger.exception("A job that was held back by after_commit could not be sent")
 
 
 def send_from_finalizer(held: Iterable[HeldJobs]) -> None:

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator
 from functools import cache
 from typing import Any
 
+from celery_jobs import interruption
 from celery_jobs.definition.arguments import records
 
 SCALARS = frozenset({str, int, float, bool, type(None)})
@@ -32,7 +33,8 @@ def resolve(annotation: Any, namespace: dict[str, Any]) -> Any:
     holder = types.SimpleNamespace(__annotations__={"it": annotation})
     try:
         return typing.get_type_hints(holder, namespace, namespace)["it"]
-    except Exception:
+    except Exception as error:
+        interruption.reraise(error)
         return Any
 
 
@@ -41,7 +43,8 @@ def members_of(cls: Any) -> dict[str, Any]:
     """The annotations of a record or a TypedDict."""
     try:
         return typing.get_type_hints(cls, include_extras=True)
-    except Exception:
+    except Exception as error:
+        interruption.reraise(error)
         return {}
 
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypedDict
 import msgspec
 from kombu.exceptions import EncodeError
 
-from celery_jobs import codec
+from celery_jobs import codec, interruption
 from celery_jobs.definition.arguments import annotations, conversion
 from celery_jobs.definition.arguments.annotations import MARKED, SCALARS
 from celery_jobs.definition.arguments.fit import Check, check_for
@@ -206,6 +206,7 @@ class Arguments:
             for name, shape in packing.get("kwargs", {}).items():
                 kwargs[name] = self._shapes.rebuild(kwargs[name], shape)
         except Exception as error:  # A class's own code may raise anything.
+            interruption.reraise(error)
             raise WrongArguments(
                 f"{self._task.name}: its arguments cannot be rebuilt: {error}"
             ) from None

@@ -12,6 +12,8 @@ from typing import Any
 
 import msgspec
 
+from celery_jobs import interruption
+
 
 @cache
 def is_model(cls: Any) -> bool:
@@ -77,7 +79,8 @@ def build(cls: Any, fields: dict[str, Any], given: list[str] | None, private: An
     known = {name: fields[name] for name in field_names(cls) or () if name in fields}
     try:  # For defaults, and whatever else `__post_init__` sets up.
         record = cls(**{name: known[name] for name in _init_fields(cls) if name in known})
-    except Exception:
+    except Exception as error:
+        interruption.reraise(error)
         if len(known) < len(field_names(cls) or ()):
             raise
         record = object.__new__(cls)

@@ -22,7 +22,7 @@ from zoneinfo import ZoneInfo
 
 from kombu.utils import json as kombu_json
 
-from celery_jobs import codec
+from celery_jobs import codec, interruption
 from celery_jobs.definition.arguments import records
 from celery_jobs.definition.arguments.annotations import MARKED, SCALARS
 
@@ -135,7 +135,7 @@ class Shapes:
             flat, inner = self._flatten_fields(records.fields_of(value, names), serializer)
             given, private = records.fields_set(value), self._flatten_private(value, serializer)
             return (flat, inner, given, private) if given is not None or private else (flat, inner)
-        with suppress(Exception):  # Pydantic's URLs and secrets, and subclasses of str.
+        with interruption.suppress_errors():  # Pydantic's URLs and secrets, and subclasses of str.
             text = value.get_secret_value() if hasattr(value, "get_secret_value") else str(value)
             if cls(text) == value:
                 return self.flatten(text, serializer)
@@ -164,7 +164,8 @@ class Shapes:
         try:
             content_type, encoding, data = codec.dumps([value], serializer)
             [arrived] = codec.loads(data, content_type, encoding, [content_type])
-        except Exception:
+        except Exception as error:
+            interruption.reraise(error)
             raise CannotTravel(value) from None
         textual = isinstance(value, (str, int, *kombu_json.textual_types))
         exact = isinstance(value, (*self._named, *_SEQUENCES, dict, float, *MARKED)) and not textual
