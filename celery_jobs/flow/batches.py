@@ -42,14 +42,14 @@ class Batch:
         self._callbacks = {
             when: as_signature(one) for when, one in callbacks.items() if one is not None
         }
-        self._pile: _Members | None = _Members(membership.cell_of(self.id))
+        self._members: _Members | None = _Members(membership.cell_of(self.id))
         self._results: dict[str, AsyncResult] = {}
         self._queue: str | None = None
 
     def add(self, signature: Signature, **options: Any) -> AsyncResult:
         """Takes the options of `dispatch`. Adding the same task id again adds nothing."""
-        runtime, pile = self._runtime, self._pile
-        if pile is None:
+        runtime, members = self._runtime, self._members
+        if members is None:
             raise ConfigurationError("The batch's with block has ended; add members inside it")
         if not isinstance(runtime.tasks.get(as_signature(signature).task), Job):
             raise ConfigurationError(
@@ -61,18 +61,18 @@ class Batch:
             return known
         priority, delay, queue = (options.pop(n, None) for n in ("priority", "delay", "queue"))
         dispatcher = Dispatcher(priority, delay, queue, options)
-        with buffer.onto(pile):
+        with buffer.onto(members):
             result = dispatcher.send(signature, runtime)
         if "task_id" in options or signature.id or runtime.tasks[signature.task].unique:
             self._results[result.id] = result
         return result
 
     def _prepare(self, signature: Signature, **options: Any) -> NewJob:
-        """A job that is stored later, by whichever worker ends the batch."""
-        pile = buffer.DispatchBuffer()
-        pile.storage = pile.decided = pile.in_batch = True
+        """Build a callback or the watchdog as a job, without storing it."""
+        held = buffer.DispatchBuffer()
+        held.storage = held.decided = held.in_batch = True
         copy = signature.clone([] if signature.immutable else [self.id])
-        with buffer.onto(pile):
+        with buffer.onto(held):
             if self._runtime.is_eager:
                 send_for_real(
                     self._runtime.app,
@@ -83,28 +83,32 @@ class Batch:
                 )
             else:
                 Dispatcher(None, None, None, options).send(copy, self._runtime)
-        jobs = [job for _, chunk in pile.chunks() for job in chunk]
+        jobs = [job for _, chunk in held.chunks() for job in chunk]
         if len(jobs) != 1:
             raise ConfigurationError("A batch's callback is one task or a chain, not a group")
         return jobs[0]._replace(ties="", state="scheduled" if jobs[0].delay else "ready")
 
     def _seal(self, after_commit: Any) -> None:
-        pile, self._pile = self._pile, None
-        assert pile
+        members, self._members = self._members, None
+        assert members
         callbacks = {
             when: membership.pack(self._prepare(one)) for when, one in self._callbacks.items()
         }
         watchdog = None
-        if len(pile) > 1 or pile.is_tied:
+        if len(members) > 1 or members.has_locks:
             check = self._runtime.tasks[Watchdog.task_name].s()
-            watchdog = self._prepare(check, countdown=ABANDONED_SECONDS)._replace(queue=pile.queue)
-        on_commit = transactions.transaction(after_commit) if after_commit else pile.on_commit
-        names = ((job.name, job.id) for _, chunk in pile.chunks() for job in chunk)
-        held = HeldJobs(lambda: self._store(pile, callbacks, watchdog), names)
+            watchdog = self._prepare(check, countdown=ABANDONED_SECONDS)._replace(
+                queue=members.queue
+            )
+        on_commit = transactions.transaction(after_commit) if after_commit else members.on_commit
+        names = ((job.name, job.id) for _, chunk in members.chunks() for job in chunk)
+        held = HeldJobs(lambda: self._store(members, callbacks, watchdog), names)
         (on_commit or (lambda store: store()))(held)
 
-    def _store(self, pile: "_Members", callbacks: dict[str, Any], watchdog: NewJob | None) -> None:
-        storage, cell = _storage(self._runtime), pile.cell
+    def _store(
+        self, members: "_Members", callbacks: dict[str, Any], watchdog: NewJob | None
+    ) -> None:
+        storage, key = _storage(self._runtime), members.key
 
         def begin(transaction: Transaction) -> None:
             state: dict[str, Any] = {
@@ -113,23 +117,23 @@ class Batch:
                 "touched": transaction.now,
             }
             state |= {"sealed": False, "cancelled": False, "callbacks": list(callbacks)}
-            transaction.get(cell)
-            transaction.put(cell, state | dict.fromkeys((*membership.COUNTS, "borrowed"), 0))
-            transaction.put(membership.callbacks_of(cell), callbacks or None)
+            transaction.get(key)
+            transaction.put(key, state | dict.fromkeys((*membership.COUNTS, "borrowed"), 0))
+            transaction.put(membership.callbacks_of(key), callbacks or None)
             transaction.change.jobs += [watchdog] if watchdog else []
 
         def seal(transaction: Transaction) -> None:
-            state = transaction.get(cell)
+            state = transaction.get(key)
             state["sealed"] = True
-            membership.advance(transaction, cell, state)
+            membership.advance(transaction, key, state)
             transaction.change.cancel += (
                 [job.key for job in storage.find([watchdog.id])] if watchdog else []
             )
 
         storage.add_member(roll(time.time()), self.id, membership.KEEP_SECONDS)
         chunks, last = (
-            (chunk for _, chunk in pile.chunks()) if len(pile) else iter([[]]),
-            max(1, len(pile)),
+            (chunk for _, chunk in members.chunks()) if len(members) else iter([[]]),
+            max(1, len(members)),
         )
         for number, chunk in enumerate(chunks, 1):
             duplicates = engine.store(
@@ -143,20 +147,20 @@ class Batch:
 
 
 class _Members(buffer.DispatchBuffer):
-    def __init__(self, cell: str) -> None:
+    def __init__(self, key: str) -> None:
         super().__init__()
-        self.cell, self.storage, self.queue, self.is_tied = cell, True, "", False
+        self.key, self.storage, self.queue, self.has_locks = key, True, "", False
         self.in_batch = True
-        self._only_tie = json.dumps({"batch": [cell]})
+        self._only_lock = json.dumps({"batch": [key]})
 
     def add(self, runtime: Runtime, target: buffer.Target, job: NewJob) -> None:
-        self.queue, self.is_tied = job.queue, self.is_tied or bool(job.ties)
-        ties = (
-            json.dumps({**json.loads(job.ties), "batch": [self.cell]})
-            if job.ties
-            else self._only_tie
+        self.queue, self.has_locks = job.queue, self.has_locks or bool(job.locks)
+        locks = (
+            json.dumps({**json.loads(job.locks), "batch": [self.key]})
+            if job.locks
+            else self._only_lock
         )
-        super().add(runtime, target, job._replace(ties=ties))
+        super().add(runtime, target, job._replace(ties=locks))
 
 
 @contextmanager
@@ -169,7 +173,7 @@ def batch(
         yield opened
         opened._seal(after_commit)
     finally:
-        opened._pile = None
+        opened._members = None
 
 
 def _storage(runtime: Runtime) -> FullStorage:
@@ -177,7 +181,7 @@ def _storage(runtime: Runtime) -> FullStorage:
 
 
 def roll(instant: float) -> str:
-    """The list of the batches that were made in one hour."""
+    """The name of the set that lists the batches made in this hour."""
     return f"batches:{int(instant // 3600)}"
 
 
@@ -243,26 +247,26 @@ def get_batch(runtime: Runtime, id: str) -> BatchStatus | None:
 
 
 def _cancel(runtime: Runtime, id: str, only_abandoned: bool) -> bool:
-    """Return False where its sender may still be storing it."""
-    cell = membership.cell_of(id)
+    """Cancel a batch. Return False if `only_abandoned` and its sender may still be storing it."""
+    key = membership.cell_of(id)
 
     def decide(transaction: Transaction) -> bool:
-        state = transaction.get(cell)
+        state = transaction.get(key)
         if not state or "finished_at" in state or (only_abandoned and state["sealed"]):
             return True
         if only_abandoned and transaction.now - state["touched"] < ABANDONED_SECONDS:
             return False
         state["cancelled"], state["sealed"] = True, state["sealed"] or only_abandoned
-        membership.advance(transaction, cell, state)
+        membership.advance(transaction, key, state)
         return True
 
-    done = transact(storage := _storage(runtime), decide, [cell])
+    done = transact(storage := _storage(runtime), decide, [key])
     runtime.cleared, status = {}, get_batch(runtime, id)
     if status and status.cancelled and isinstance(storage, FullStorage):
-        # A worker drops ready members as it comes to them. These could wait for days.
+        # Workers drop ready members as they claim them. Delayed or blocked ones could wait days.
         waiting = storage.pending(None, ("scheduled", "blocked"))
         members: Iterator[Record] = (
-            job._replace(message=b"") for job in waiting if cell in job.ties
+            job._replace(message=b"") for job in waiting if key in job.locks
         )
         members = islice(members, status.pending + status.failed)
         while jobs := list(islice(members, STEP_ROWS)):

@@ -15,49 +15,53 @@ class Concurrency(Rule):
     """At most `limit` running per key. Jobs with the same `name` share it."""
 
     kind = "concurrency"
-    ties = True
-    has_line = True
+    takes_lock = True
+    has_wait_queue = True
 
     def __init__(self, limit: int, key: KeyFunction | None = None, name: str | None = None) -> None:
         self.limit, self.key = parsing.integer("Concurrency's limit", limit, 1, 10_000), key
         self.name = None if name is None else parsing.label("Concurrency's name", name)
         self._check_key()
 
-    def _state(self, transaction: Transaction, entrant: StartRequest, line: str | None) -> Any:
-        """The claims that hold a place, and the (line, queue) pairs to wake when one is free."""
-        cell = entrant.cells[self.kind]
-        state = transaction.get(cell) or {"holders": [], "lines": []}
-        if line and [line, entrant.job.queue] not in state["lines"]:
-            state["lines"].append([line, entrant.job.queue])
-            transaction.put(cell, state)
+    def _state(
+        self, transaction: Transaction, request: StartRequest, wait_queue: str | None
+    ) -> Any:
+        """The claims that hold a place, and the wait queues to wake when one is free."""
+        key = request.keys[self.kind]
+        state = transaction.get(key) or {"holders": [], "lines": []}
+        if wait_queue and [wait_queue, request.job.queue] not in state["lines"]:
+            state["lines"].append([wait_queue, request.job.queue])
+            transaction.put(key, state)
         return state
 
-    def check(self, transaction: Transaction, entrant: StartRequest, line: str) -> Refusal | None:
-        state = self._state(transaction, entrant, None)
-        holders = [Claim(*one) for one in state["holders"] if one[0] != entrant.job.key]
+    def check(
+        self, transaction: Transaction, request: StartRequest, wait_queue: str
+    ) -> Refusal | None:
+        state = self._state(transaction, request, None)
+        holders = [Claim(*one) for one in state["holders"] if one[0] != request.job.key]
         if len(holders) >= self.limit:  # A place lasts no longer than the claim that took it.
             holders = transaction.live(holders)
         state["holders"] = list(map(list, holders))
         if len(holders) < self.limit:
             return None
-        # A holder that ends right now must find that the cell has changed, and wake this job too.
-        state["refused"] = entrant.job.token
-        transaction.put(entrant.cells[self.kind], self._state(transaction, entrant, line))
+        # A holder that ends right now must find that the state has changed, and wake this job too.
+        state["refused"] = request.job.token
+        transaction.put(request.keys[self.kind], self._state(transaction, request, wait_queue))
         return Refusal(None)
 
-    def charge(self, transaction: Transaction, entrant: StartRequest) -> None:
-        cell = entrant.cells[self.kind]
-        state = self._state(transaction, entrant, cell)
-        state["holders"].append(list(entrant.job.claim))
-        transaction.put(cell, state)
-        entrant.ties[self.kind] = [cell]
+    def charge(self, transaction: Transaction, request: StartRequest) -> None:
+        key = request.keys[self.kind]
+        state = self._state(transaction, request, key)
+        state["holders"].append(list(request.job.claim))
+        transaction.put(key, state)
+        request.locks[self.kind] = [key]
 
-    def call_next(self, transaction: Transaction, entrant: StartRequest, admitted: bool) -> None:
+    def wake_next(self, transaction: Transaction, request: StartRequest, admitted: bool) -> None:
         free = (
-            self.limit - len(self._state(transaction, entrant, None)["holders"]) if admitted else 1
+            self.limit - len(self._state(transaction, request, None)["holders"]) if admitted else 1
         )
         if free > 0:
-            transaction.wake(entrant.cells[self.kind], entrant.job.queue, min(free, MAX_WOKEN))
+            transaction.wake(request.keys[self.kind], request.job.queue, min(free, MAX_WOKEN))
 
     @classmethod
     def prefetch(cls, transaction: Transaction, keys: Sequence[str]) -> None:
@@ -72,13 +76,13 @@ class Concurrency(Rule):
 
     @classmethod
     def ended(
-        cls, transaction: Transaction, job: Record, tie: list[Any], how: str
+        cls, transaction: Transaction, job: Record, lock: list[Any], end_state: str
     ) -> list[Any] | None:
-        if state := transaction.get(tie[0]):
+        if state := transaction.get(lock[0]):
             state["holders"] = [one for one in state["holders"] if one[0] != job.key]
-            transaction.put(tie[0], state if state["holders"] else None)
-            for line, queue in state["lines"]:
-                transaction.change.wakes.append(Wake(line, queue))
+            transaction.put(lock[0], state if state["holders"] else None)
+            for wait_queue, queue in state["lines"]:
+                transaction.change.wakes.append(Wake(wait_queue, queue))
         return None
 
 

@@ -17,7 +17,7 @@ class Debounce(Rule):
     """
 
     kind = "debounce"
-    ties = True
+    takes_lock = True
 
     def __init__(self, wait: float | timedelta, key: KeyFunction | None = None) -> None:
         self.wait, self.key = parsing.seconds("Debounce's wait", wait, 0.001), key
@@ -26,16 +26,16 @@ class Debounce(Rule):
     def key_of(self, args: Sequence[Any], kwargs: dict[str, Any], named: dict[str, Any]) -> Any:
         return self.key(*args, **kwargs) if self.key else named
 
-    def tie(self, cell: str) -> list[Any]:
-        return [cell]
+    def lock(self, key: str) -> list[Any]:
+        return [key]
 
-    def late_tie(self, entrant: StartRequest) -> list[Any]:
-        return self.tie(entrant.cells[self.kind])
+    def late_lock(self, request: StartRequest) -> list[Any]:
+        return self.lock(request.keys[self.kind])
 
     @classmethod
-    def makes_needless(cls, transaction: Transaction, job: Record, tie: list[Any]) -> bool:
+    def makes_needless(cls, transaction: Transaction, job: Record, lock: list[Any]) -> bool:
         """Workers may come to two such jobs in either order, and the later one has to win."""
-        waiting, storage = transaction.get(tie[0]), transaction.storage
+        waiting, storage = transaction.get(lock[0]), transaction.storage
         other = storage.get(waiting) if waiting and isinstance(storage, FullStorage) else None
         return other is not None and other.key > job.key
 
@@ -43,18 +43,18 @@ class Debounce(Rule):
         return job._replace(state="scheduled", delay=max(job.delay, self.wait))
 
     @classmethod
-    def stored(cls, transaction: Transaction, job: NewJob, tie: list[Any]) -> None:
+    def stored(cls, transaction: Transaction, job: NewJob, lock: list[Any]) -> None:
         # One that is running goes on, but is not retried: that would undo the later one's work.
-        if (earlier := transaction.get(tie[0])) and earlier != job.id:
+        if (earlier := transaction.get(lock[0])) and earlier != job.id:
             transaction.change.cancel += [one.key for one in transaction.storage.find([earlier])]
-        transaction.put(tie[0], job.id)
+        transaction.put(lock[0], job.id)
 
     @classmethod
     def ended(
-        cls, transaction: Transaction, job: Record, tie: list[Any], how: str
+        cls, transaction: Transaction, job: Record, lock: list[Any], end_state: str
     ) -> list[Any] | None:
-        if how == "waiting":
-            return tie
-        if transaction.get(tie[0]) == job.id:
-            transaction.put(tie[0], None)
+        if end_state == "waiting":
+            return lock
+        if transaction.get(lock[0]) == job.id:
+            transaction.put(lock[0], None)
         return None

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from celery_jobs.flow import membership  # noqa: F401  (any job may be a batch's member)
-from celery_jobs.flow.rule import KINDS, Refusal, Rule, StartRequest, Ties
+from celery_jobs.flow.rule import KINDS, Refusal, Rule, StartRequest, Locks
 from celery_jobs.flow.rules import Rules
 from celery_jobs.flow.transaction import Transaction, transact
 from celery_jobs.storage import (
@@ -17,23 +17,23 @@ from celery_jobs.storage import (
     Record,
 )
 
-#: PostgreSQL takes a lock for each cell, from a table that all its connections share.
-MAX_CELLS = 200
+#: PostgreSQL takes a lock for each key, from a table that all its connections share.
+MAX_KEYS = 200
 #: A job that ends for one of these was admitted, which has woken the next in its wait queue.
 _AFTER_ADMISSION = ("completed", "retry", "failed")
 
 
-def _ties(text: str) -> Ties:
-    """A rule of a newer release is unknown here. Its tie is kept, and otherwise left alone."""
+def _parse_locks(text: str) -> Locks:
+    """Locks of a kind that only a newer release knows are kept, and otherwise ignored."""
     return json.loads(text) if text else {}
 
 
-def _rules(ties: Ties) -> Iterator[tuple[type[Rule], list[Any]]]:
-    return ((KINDS[kind], tie) for kind, tie in list(ties.items()) if kind in KINDS)
+def _rules(locks: Locks) -> Iterator[tuple[type[Rule], list[Any]]]:
+    return ((KINDS[kind], lock) for kind, lock in list(locks.items()) if kind in KINDS)
 
 
-def _retie(transaction: Transaction, job: Record, ties: Ties) -> None:
-    kept = {kind: tie for kind, tie in ties.items() if tie}
+def _save_locks(transaction: Transaction, job: Record, locks: Locks) -> None:
+    kept = {kind: lock for kind, lock in locks.items() if lock}
     if (text := json.dumps(kept) if kept else "") != transaction.held[job.claim].locks:
         transaction.change.locks[job.claim] = text
 
@@ -47,12 +47,12 @@ def store(
     before: Callable[[Transaction], None] | None = None,
     after: Callable[[Transaction], None] | None = None,
 ) -> dict[str, str]:
-    """Return, for each job that was a duplicate, the id of the one that it repeats.
+    """Store new jobs. Return, by the id of each duplicate, the id of the job that it repeats.
 
-    `before` joins the first write, and `after` the last.
+    `before` adds to the first write, and `after` to the last.
     """
-    parsed = {text: _ties(text) for text in {job.ties for job in jobs}}
-    step = MAX_CELLS if len(parsed) > MAX_CELLS else max(1, len(jobs))
+    parsed = {text: _parse_locks(text) for text in {job.locks for job in jobs}}
+    step = MAX_KEYS if len(parsed) > MAX_KEYS else max(1, len(jobs))
     duplicates: dict[str, str] = {}
     for start in range(0, max(1, len(jobs)), step):
         part = jobs[start : start + step]
@@ -62,23 +62,23 @@ def store(
         ) -> dict[str, str]:
             if before and start == 0:
                 before(transaction)
-            found = {job.id: _store_one(transaction, job, parsed[job.ties]) for job in part}
+            found = {job.id: _store_one(transaction, job, parsed[job.locks]) for job in part}
             if after and start + step >= len(jobs):
                 after(transaction)
-            return {id: twin for id, twin in found.items() if twin}
+            return {id: original for id, original in found.items() if original}
 
-        cells = [tie[0] for job in part for tie in parsed[job.ties].values()]
-        duplicates |= transact(storage, decide, cells)
+        keys = [lock[0] for job in part for lock in parsed[job.locks].values()]
+        duplicates |= transact(storage, decide, keys)
     return duplicates
 
 
-def _store_one(transaction: Transaction, job: NewJob, ties: Ties) -> str | None:
-    for rule, tie in _rules(ties):
-        if twin := rule.duplicate_of(transaction, tie):
-            rule.repeated(transaction, job, tie)
-            return twin
-    for rule, tie in _rules(ties):
-        rule.stored(transaction, job, tie)
+def _store_one(transaction: Transaction, job: NewJob, locks: Locks) -> str | None:
+    for rule, lock in _rules(locks):
+        if original := rule.duplicate_of(transaction, lock):
+            rule.repeated(transaction, job, lock)
+            return original
+    for rule, lock in _rules(locks):
+        rule.stored(transaction, job, lock)
     transaction.change.jobs.append(job)
     return None
 
@@ -87,16 +87,16 @@ def _store_one(transaction: Transaction, job: NewJob, ties: Ties) -> str | None:
 
 
 class Verdict(NamedTuple):
-    """Those in neither list are not this worker's any more: they wait in the storage."""
+    """A claim in neither list has ended: its job waits in the storage, or is another worker's."""
 
     admitted: list[Claim]
     dropped: list[Claim]
 
 
 def admit(
-    storage: FullStorage, rules: Rules | None, entrants: list[StartRequest], *, skip_gate: bool
+    storage: FullStorage, rules: Rules | None, requests: list[StartRequest], *, skip_gate: bool
 ) -> Verdict:
-    """Decide whether a job may start. Several entrants are one call of a bulk Job's handler."""
+    """Decide whether a job may start. Several requests are one call of a bulk Job's handler."""
     active = (
         [rule for rule in rules.rules if not (skip_gate and rule is rules.gate)] if rules else []
     )
@@ -104,97 +104,107 @@ def admit(
 
     def decide(transaction: Transaction) -> Verdict:
         present, dropped = [], []
-        for entrant in entrants:
-            if held := transaction.held.get(entrant.job.claim):
-                entrant.ties = _ties(held.locks)
-                if held.cancelled or _is_forbidden(transaction, entrant.job.id, entrant.ties):
-                    dropped.append(entrant.job.claim)
+        for request in requests:
+            if held := transaction.held.get(request.job.claim):
+                request.locks = _parse_locks(held.locks)
+                if held.cancelled or _is_forbidden(transaction, request.job.id, request.locks):
+                    dropped.append(request.job.claim)
                 else:
-                    present.append(entrant)
+                    present.append(request)
         if not present:
             return Verdict([], dropped)
         first = present[0]
-        admitted = _pass_limits(transaction, active, present, first.cells["gate"] if bulk else None)
-        for entrant in present:
+        admitted = _pass_limits(transaction, active, present, first.keys["gate"] if bulk else None)
+        for request in present:
             if admitted:
-                for rule, tie in _rules(entrant.ties):
-                    entrant.ties[rule.kind] = rule.started(transaction, entrant.job, tie) or []
-            _retie(transaction, entrant.job, entrant.ties)
-        return Verdict([entrant.job.claim for entrant in present if admitted], dropped)
+                for rule, lock in _rules(request.locks):
+                    request.locks[rule.kind] = rule.started(transaction, request.job, lock) or []
+            _save_locks(transaction, request.job, request.locks)
+        return Verdict([request.job.claim for request in present if admitted], dropped)
 
-    names = [cell for kind, cell in entrants[0].cells.items() if kind != "gate"]
-    names += [tie[0] for text in {e.job.ties for e in entrants} for tie in _ties(text).values()]
-    return transact(storage, decide, names, [entrant.job.claim for entrant in entrants])
+    names = [key for kind, key in requests[0].keys.items() if kind != "gate"]
+    names += [
+        lock[0] for text in {e.job.locks for e in requests} for lock in _parse_locks(text).values()
+    ]
+    return transact(storage, decide, names, [request.job.claim for request in requests])
 
 
-def _is_forbidden(transaction: Transaction, id: str, ties: Ties) -> bool:
-    return any(rule.forbids(transaction, tie) for rule, tie in _rules(ties)) and not any(
-        rule.is_awaited(transaction, id, tie) for rule, tie in _rules(ties)
+def _is_forbidden(transaction: Transaction, id: str, locks: Locks) -> bool:
+    return any(rule.forbids(transaction, lock) for rule, lock in _rules(locks)) and not any(
+        rule.is_awaited(transaction, id, lock) for rule, lock in _rules(locks)
     )
 
 
 def cancel_forbidden(storage: FullStorage, jobs: Sequence[Record]) -> None:
-    """Cancel those that a worker would drop, so that they need not wait for their turn."""
+    """Cancel the waiting jobs that a worker would drop, so that they are dropped at once."""
 
     def decide(transaction: Transaction) -> None:
         transaction.change.cancel += [
-            j.key for j in part if _is_forbidden(transaction, j.id, _ties(j.ties))
+            j.key for j in part if _is_forbidden(transaction, j.id, _parse_locks(j.locks))
         ]
 
-    for start in range(0, len(jobs), MAX_CELLS):
-        part = jobs[start : start + MAX_CELLS]
-        transact(storage, decide, [tie[0] for job in part for tie in _ties(job.ties).values()])
+    for start in range(0, len(jobs), MAX_KEYS):
+        part = jobs[start : start + MAX_KEYS]
+        transact(
+            storage, decide, [lock[0] for job in part for lock in _parse_locks(job.locks).values()]
+        )
 
 
 def _pass_limits(
     transaction: Transaction, rules: list[Rule], group: list[StartRequest], stay_in: str | None
 ) -> bool:
-    """Check all before charging any. A bulk Job's dispatches stay in one line whatever refuses."""
+    """Check every rule before charging any. A bulk Job always waits in `stay_in`."""
     first, waits_in = group[0], None
     for rule in rules:
-        line = stay_in or first.cells[rule.kind]
-        if refusal := rule.check(transaction, first, line):
-            block(transaction, [entrant.job for entrant in group], line, refusal)
-            waits_in = line
+        wait_queue = stay_in or first.keys[rule.kind]
+        if refusal := rule.check(transaction, first, wait_queue):
+            block(transaction, [request.job for request in group], wait_queue, refusal)
+            waits_in = wait_queue
             break
     else:
         for rule in rules:
             rule.charge(transaction, first)
-    came_from = first.job.line
+    came_from = first.job.wait_queue
     if came_from and came_from not in (waits_in, stay_in):
-        owner = next((rule for rule in rules if first.cells[rule.kind] == came_from), None)
+        owner = next((rule for rule in rules if first.keys[rule.kind] == came_from), None)
         if owner:
-            owner.call_next(transaction, first, waits_in is None)
-        else:  # The Job's rules have changed since it lined up.
+            owner.wake_next(transaction, first, waits_in is None)
+        else:  # The Job's rules have changed since it joined that wait queue.
             transaction.wake(came_from, first.job.queue, 2)
     return waits_in is None
 
 
-def block(transaction: Transaction, jobs: Sequence[Record], line: str, refusal: Refusal) -> None:
-    transaction.change.outcomes += [Outcome(job.claim, "block", wait_queue=line) for job in jobs]
+def block(
+    transaction: Transaction, jobs: Sequence[Record], wait_queue: str, refusal: Refusal
+) -> None:
+    transaction.change.outcomes += [
+        Outcome(job.claim, "block", wait_queue=wait_queue) for job in jobs
+    ]
     if refusal.delay is not None:
-        transaction.wake(line, jobs[0].queue, 1, refusal.delay)
+        transaction.wake(wait_queue, jobs[0].queue, 1, refusal.delay)
 
 
-def apply_late(storage: FullStorage, rules: Rules, entrant: StartRequest) -> str:
+def apply_late(storage: FullStorage, rules: Rules, request: StartRequest) -> str:
     """For a job whose sender did not know its rules: do what its dispatch would have done.
 
     Return "duplicate", "waiting" (it is back in the storage) or "go".
     """
-    job = entrant.job
+    job = request.job
 
     def decide(transaction: Transaction) -> str:
         held = transaction.held.get(job.claim)
         if not held:
             return "waiting"
-        ties = _ties(held.locks)
-        late = {r.kind: t for r in rules.rules if r.kind not in ties and (t := r.late_tie(entrant))}
+        locks = _parse_locks(held.locks)
+        late = {
+            r.kind: t for r in rules.rules if r.kind not in locks and (t := r.late_lock(request))
+        }
         new = NewJob(job.id, job.name, job.queue, job.priority, b"", ties=held.locks)
-        if any(rule.makes_needless(transaction, job, tie) for rule, tie in _rules(late)):
+        if any(rule.makes_needless(transaction, job, lock) for rule, lock in _rules(late)):
             return "duplicate"
-        for rule, tie in _rules(late):
-            rule.stored(transaction, new, tie)
-        _retie(transaction, job, ties | late)
+        for rule, lock in _rules(late):
+            rule.stored(transaction, new, lock)
+        _save_locks(transaction, job, locks | late)
         wait = max(
             (rule.prepare(new).delay for rule in rules.rules if rule.kind in late), default=0
         )
@@ -203,7 +213,7 @@ def apply_late(storage: FullStorage, rules: Rules, entrant: StartRequest) -> str
             return "waiting"
         return "go"
 
-    return transact(storage, decide, entrant.cells.values(), [job.claim])
+    return transact(storage, decide, request.keys.values(), [job.claim])
 
 
 # Finishing
@@ -216,11 +226,11 @@ def store_outcomes(storage: FullStorage, ended: Sequence[tuple[Record, Outcome]]
     that was a duplicate, the id of the job that it repeats.
     """
     duplicates: dict[str, str] = {}
-    for start in range(0, len(ended), MAX_CELLS):
-        part = ended[start : start + MAX_CELLS]
+    for start in range(0, len(ended), MAX_KEYS):
+        part = ended[start : start + MAX_KEYS]
         texts = {job.locks for job, _ in part}
         texts.update(new.locks for _, outcome in part for new in outcome.follow_ups)
-        keys = [lock[0] for text in texts for lock in _ties(text).values()]
+        keys = [lock[0] for text in texts for lock in _parse_locks(text).values()]
         # A concurrency lock is taken after the claim, so the record does not show it.
         keys += [job.wait_queue for job, _ in part if job.wait_queue]
         claims = [job.claim for job, _ in part]
@@ -229,7 +239,7 @@ def store_outcomes(storage: FullStorage, ended: Sequence[tuple[Record, Outcome]]
 
 
 def _end_all(ended: Sequence[tuple[Record, Outcome]], transaction: Transaction) -> dict[str, str]:
-    held = {claim: _ties(state.locks) for claim, state in transaction.held.items()}
+    held = {claim: _parse_locks(state.locks) for claim, state in transaction.held.items()}
     transaction.load(lock[0] for locks in held.values() for lock in locks.values())
     duplicates = {}
     for job, outcome in ended:
@@ -238,12 +248,12 @@ def _end_all(ended: Sequence[tuple[Record, Outcome]], transaction: Transaction) 
         for rule, lock in _rules(locks):
             locks[rule.kind] = rule.ended(transaction, job, lock, _end_state(outcome)) or []
         if outcome.action != "complete":
-            _retie(transaction, job, locks)
+            _save_locks(transaction, job, locks)
         if job.wait_queue and outcome.reason not in _AFTER_ADMISSION:
             transaction.wake(job.wait_queue, job.queue)
         if any(new.locks for new in outcome.follow_ups):
             for new in outcome.follow_ups:
-                if original := _store_one(transaction, new, _ties(new.locks)):
+                if original := _store_one(transaction, new, _parse_locks(new.locks)):
                     duplicates[new.id] = original
             outcome = outcome._replace(follow_ups=())
         transaction.change.outcomes.append(outcome)
@@ -262,32 +272,36 @@ class Finished(NamedTuple):
     job: Record
     outcome: Outcome
     #: "completed", "dropped", "failed" or "waiting"
-    how: str
-    #: Whether the rules have let it start, and so have seen to its line.
+    end_state: str
+    #: Whether the rules have let it start, and so have woken its wait queue.
     admitted: bool
 
 
 def finish(storage: FullStorage, finished: Sequence[Finished]) -> None:
-    """Store the outcomes in one write with all that the jobs' ties call for."""
+    """Store the outcomes in one write with all that the jobs' locks call for."""
 
     def decide(transaction: Transaction) -> None:
         held = [
-            (one, _ties(transaction.held[one.job.claim].locks))
+            (one, _parse_locks(transaction.held[one.job.claim].locks))
             for one in part
             if one.job.claim in transaction.held
         ]
-        transaction.load(tie[0] for _, ties in held for tie in ties.values())
-        for (job, outcome, how, admitted), ties in held:
-            for rule, tie in _rules(ties):
-                ties[rule.kind] = rule.ended(transaction, job, tie, how) or []
+        transaction.load(lock[0] for _, locks in held for lock in locks.values())
+        for (job, outcome, end_state, admitted), locks in held:
+            for rule, lock in _rules(locks):
+                locks[rule.kind] = rule.ended(transaction, job, lock, end_state) or []
             if outcome.action != "complete":
-                _retie(transaction, job, ties)
-            if job.line and not admitted:
-                transaction.wake(job.line, job.queue)
+                _save_locks(transaction, job, locks)
+            if job.wait_queue and not admitted:
+                transaction.wake(job.wait_queue, job.queue)
             transaction.change.outcomes.append(outcome)
 
-    for start in range(0, len(finished), MAX_CELLS):
-        part = finished[start : start + MAX_CELLS]
-        names = [tie[0] for text in {one.job.ties for one in part} for tie in _ties(text).values()]
-        names += [one.job.line for one in part if one.job.line]
+    for start in range(0, len(finished), MAX_KEYS):
+        part = finished[start : start + MAX_KEYS]
+        names = [
+            lock[0]
+            for text in {one.job.locks for one in part}
+            for lock in _parse_locks(text).values()
+        ]
+        names += [one.job.wait_queue for one in part if one.job.wait_queue]
         transact(storage, decide, names, [one.job.claim for one in part])

@@ -9,7 +9,7 @@ from celery_jobs.flow.transaction import Transaction
 from celery_jobs.storage import Record
 
 MAX_MINIMUM_COUNT = 10_000
-#: How far down the line to look for a job of the open run.
+#: How far down the wait queue to look for a job of the open run.
 LOOK_AHEAD = 1000
 KEEP_SECONDS = 30 * 24 * 3600
 
@@ -18,7 +18,7 @@ class Gate(Rule):
     """A run is every job that is due when the gate opens. Each queue has a gate of its own."""
 
     kind = "gate"
-    has_line = True
+    has_wait_queue = True
 
     def __init__(self, owner: str, minimum_count: Any, update_interval: Any, max_wait: Any) -> None:
         self.minimum, self.interval, self.max_wait = 1, 0.0, None
@@ -37,40 +37,43 @@ class Gate(Rule):
 
     @property
     def is_always_open(self) -> bool:
-        """Then it is only the line in which a bulk Job's dispatches find each other."""
+        """Such a gate only gives a bulk Job the wait queue from which its calls are filled."""
         return self.minimum == 1 and not self.interval
 
-    def _cell(self, entrant: StartRequest) -> str:
-        return self.state_name(entrant.cells[self.kind], entrant.job.queue)
+    def _state_name_for(self, request: StartRequest) -> str:
+        return self.state_name(request.keys[self.kind], request.job.queue)
 
     def state_name(self, key: str, queue: str) -> str:
         return f"{key}:{queue}"
 
-    def opened_at(self, transaction: Transaction, entrant: StartRequest) -> float:
-        return float((transaction.peek(self._cell(entrant)) or [0.0])[0])
+    def opened_at(self, transaction: Transaction, request: StartRequest) -> float:
+        return float((transaction.peek(self._state_name_for(request)) or [0.0])[0])
 
-    def check(self, transaction: Transaction, entrant: StartRequest, line: str) -> Refusal | None:
-        return self.check_group(transaction, entrant, [entrant.job.available_at])
+    def check(
+        self, transaction: Transaction, request: StartRequest, wait_queue: str
+    ) -> Refusal | None:
+        return self.check_group(transaction, request, [request.job.available_at])
 
     def check_group(
-        self, transaction: Transaction, entrant: StartRequest, due: list[float]
+        self, transaction: Transaction, request: StartRequest, due: list[float]
     ) -> Refusal | None:
-        """`due` is when each job in hand fell due."""
-        job, cell = entrant.job, self._cell(entrant)
-        if self.is_always_open or min(due) <= (opened := self.opened_at(transaction, entrant)):
+        """Open the gate if it may, or refuse. `due` is when each of the claimed jobs fell due."""
+        job, key = request.job, self._state_name_for(request)
+        if self.is_always_open or min(due) <= (opened := self.opened_at(transaction, request)):
             return None
-        transaction.get(cell)
-        line = entrant.cells[self.kind]
+        transaction.get(key)
+        wait_queue = request.keys[self.kind]
         due = due + transaction.storage.peek_wait_queue(
-            line, job.queue, max(self.minimum, LOOK_AHEAD)
+            wait_queue, job.queue, max(self.minimum, LOOK_AHEAD)
         )
         if min(due) <= opened:
-            return None  # It came late but stands first, and would hold up the rest of the run.
-        if (wait := self._opens_at(opened, due, bool(job.errors)) - transaction.now) <= 0:
-            transaction.put(cell, [transaction.now], self.interval + KEEP_SECONDS)
+            # Admit this newer, higher-priority job, or it blocks the eligible jobs behind it.
             return None
-        # Two jobs that arrive together must not each count without the other.
-        transaction.put(cell, [opened, job.token], self.interval + KEEP_SECONDS)
+        if (wait := self._opens_at(opened, due, bool(job.errors)) - transaction.now) <= 0:
+            transaction.put(key, [transaction.now], self.interval + KEEP_SECONDS)
+            return None
+        # Change the state, so that of two jobs that arrive together, one counts again with both.
+        transaction.put(key, [opened, job.token], self.interval + KEEP_SECONDS)
         return Refusal(None if wait == float("inf") else wait)
 
     def _opens_at(self, opened: float, due: list[float], is_retry: bool) -> float:
@@ -89,5 +92,5 @@ class Gate(Rule):
             return in_open_run
         return int(bool(due) and self._opens_at(opened, due, head.attempts > 0) <= transaction.now)
 
-    def call_next(self, transaction: Transaction, entrant: StartRequest, admitted: bool) -> None:
-        transaction.wake(entrant.cells[self.kind], entrant.job.queue, 8 if admitted else 1)
+    def wake_next(self, transaction: Transaction, request: StartRequest, admitted: bool) -> None:
+        transaction.wake(request.keys[self.kind], request.job.queue, 8 if admitted else 1)

@@ -23,20 +23,20 @@ def cell_of(batch_id: str) -> str:
     return f"batch:{batch_id}"
 
 
-def callbacks_of(cell: str) -> str:
-    """Apart from the counts, which every member's outcome rewrites."""
-    return cell.replace("batch:", "batch-callbacks:", 1)
+def callbacks_of(key: str) -> str:
+    """The name of the batch's callbacks. They are large, so they are kept apart from its counts."""
+    return key.replace("batch:", "batch-callbacks:", 1)
 
 
 @lru_cache(64)
-def is_only_tie(ties: str) -> bool:
-    return bool(ties) and list(json.loads(ties)) == [Membership.kind]
+def is_only_tie(locks: str) -> bool:
+    return bool(locks) and list(json.loads(locks)) == [Membership.kind]
 
 
 def batch_of(job: NewJob) -> str | None:
-    """The cell of the batch that it is being added to."""
-    tie = json.loads(job.ties or "{}").get(Membership.kind)
-    return str(tie[0]) if tie else None
+    """The key of the job's batch, if it is a member of one."""
+    lock = json.loads(job.locks or "{}").get(Membership.kind)
+    return str(lock[0]) if lock else None
 
 
 def pack(job: NewJob) -> list[Any]:
@@ -50,61 +50,61 @@ def unpack(fields: list[Any]) -> NewJob:
 
 
 class Membership(Rule):
-    """The tie is [cell], with "failed" after it while the member counts as failed."""
+    """The lock is [key], with "failed" after it while the member counts as failed."""
 
     kind = "batch"
 
     @classmethod
-    def stored(cls, transaction: Transaction, job: NewJob, tie: list[Any]) -> None:
-        if state := transaction.get(tie[0]):
+    def stored(cls, transaction: Transaction, job: NewJob, lock: list[Any]) -> None:
+        if state := transaction.get(lock[0]):
             state["total"] += 1
             state["touched"] = transaction.now
-            transaction.put(tie[0], state)
+            transaction.put(lock[0], state)
 
     @classmethod
-    def forbids(cls, transaction: Transaction, tie: list[Any]) -> bool:
+    def forbids(cls, transaction: Transaction, lock: list[Any]) -> bool:
         """A failed member runs when someone retries it, whatever has become of its batch."""
-        return len(tie) == 1 and bool((transaction.peek(tie[0]) or {}).get("cancelled"))
+        return len(lock) == 1 and bool((transaction.peek(lock[0]) or {}).get("cancelled"))
 
     @classmethod
     def ended(
-        cls, transaction: Transaction, job: Record, tie: list[Any], how: str
+        cls, transaction: Transaction, job: Record, lock: list[Any], end_state: str
     ) -> list[Any] | None:
-        if how == "waiting" or not (state := transaction.get(tie[0])):
-            return tie
-        state["failed"] -= len(tie) > 1
-        state[{"completed": "succeeded"}.get(how, how)] += 1
-        advance(transaction, tie[0], state)
-        return [tie[0], "failed"] if how == "failed" else None
+        if end_state == "waiting" or not (state := transaction.get(lock[0])):
+            return lock
+        state["failed"] -= len(lock) > 1
+        state[{"completed": "succeeded"}.get(end_state, end_state)] += 1
+        advance(transaction, lock[0], state)
+        return [lock[0], "failed"] if end_state == "failed" else None
 
 
-def borrow(transaction: Transaction, job: NewJob, cell: str) -> None:
+def borrow(transaction: Transaction, job: NewJob, key: str) -> None:
     """Count a job that is not the batch's own, and that cancelling the batch leaves alone."""
-    Membership.stored(transaction, job, [cell])
-    if state := transaction.get(cell):
+    Membership.stored(transaction, job, [key])
+    if state := transaction.get(key):
         state["borrowed"] += 1
 
 
-def count_as_failed(transaction: Transaction, job: NewJob, cell: str) -> None:
-    Membership.stored(transaction, job, [cell])
-    if state := transaction.get(cell):
+def count_as_failed(transaction: Transaction, job: NewJob, key: str) -> None:
+    Membership.stored(transaction, job, [key])
+    if state := transaction.get(key):
         state["failed"] += 1
 
 
-def is_cancelled(transaction: Transaction, cell: str | None) -> bool:
-    return bool(cell and (transaction.get(cell) or {}).get("cancelled"))
+def is_cancelled(transaction: Transaction, key: str | None) -> bool:
+    return bool(key and (transaction.get(key) or {}).get("cancelled"))
 
 
 def borrowed_ended(
-    transaction: Transaction, job: Record, tie: list[Any], how: str
+    transaction: Transaction, job: Record, lock: list[Any], end_state: str
 ) -> list[Any] | None:
-    if not (state := transaction.get(tie[0])) or state["cancelled"]:
+    if not (state := transaction.get(lock[0])) or state["cancelled"]:
         return None
-    state["borrowed"] -= len(tie) == 1
-    return Membership.ended(transaction, job, tie, how)
+    state["borrowed"] -= len(lock) == 1
+    return Membership.ended(transaction, job, lock, end_state)
 
 
-def advance(transaction: Transaction, cell: str, state: dict[str, Any]) -> None:
+def advance(transaction: Transaction, key: str, state: dict[str, Any]) -> None:
     """Save the state, and store each callback whose time has come. Each is stored once."""
     if state["cancelled"]:
         state["dropped"], state["borrowed"] = state["dropped"] + state["borrowed"], 0
@@ -120,10 +120,10 @@ def advance(transaction: Transaction, cell: str, state: dict[str, Any]) -> None:
         state["finished_at"] = transaction.now
     ttl = KEEP_SECONDS if finished else None
     if now_due or finished:
-        callbacks = transaction.get(callbacks_of(cell)) or {}
+        callbacks = transaction.get(callbacks_of(key)) or {}
         for name in now_due:
             state["callbacks"].remove(name)
             if name in callbacks:
                 transaction.change.jobs.append(unpack(callbacks.pop(name)))
-        transaction.put(callbacks_of(cell), callbacks or None, ttl)
-    transaction.put(cell, state, ttl)
+        transaction.put(callbacks_of(key), callbacks or None, ttl)
+    transaction.put(key, state, ttl)

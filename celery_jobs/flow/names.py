@@ -1,4 +1,4 @@
-"""Names a rule's cell after a job's key, without giving the key away."""
+"""Derives the keys under which rules keep their state, without revealing a job's arguments."""
 
 import hmac
 import json
@@ -23,8 +23,11 @@ _LABEL = envelope.Label(SALT_CELL, "")
 
 
 def load_salt(storage: FullStorage, keyring: Keyring) -> bytes:
-    """Names must not change when QUEUE_KEY does. So they come from a random secret, which the
-    storage holds encrypted under each key that has been used beside another."""
+    """The random secret that state keys are derived from. It is made at first use.
+
+    State keys must outlast a rotation of QUEUE_KEY, so the storage holds the one secret encrypted
+    under each encryption key.
+    """
     if not keyring:
         return b""
 
@@ -46,7 +49,7 @@ def load_salt(storage: FullStorage, keyring: Keyring) -> bytes:
 
 
 def scope_of(headers: Mapping[str, Any], names: Iterable[str]) -> Scope:
-    """As text, so that a value reads the same before and after it has been stored."""
+    """The job's scope. Values are text, so that each reads the same before and after storing."""
     return tuple((name, str(value)) for name in names if (value := headers.get(name)) is not None)
 
 

@@ -1,7 +1,8 @@
 """What a flow rule is.
 
-A rule keeps its state in a shared value, its *cell*. It notes on a job, as a *tie*, whatever has to
-happen when that job ends, so that a worker with neither the job's code nor its key can do it.
+A rule keeps its state in a stored value, named by a *key* that is derived from the job's arguments.
+It records on the job, as a *lock*, whatever must be released or counted when the job ends. So a
+worker that has neither the job's code nor its encryption key can still end it.
 """
 
 from collections.abc import Callable, Sequence
@@ -13,9 +14,9 @@ from celery_jobs.flow.transaction import Transaction
 from celery_jobs.storage import NewJob, Record
 
 KeyFunction = Callable[..., Any]
-Ties = dict[str, list[Any]]
+Locks = dict[str, list[Any]]
 
-#: Each rule's class, by the name that its cells and ties go under.
+#: Each rule's class, by the name that its keys and locks go under.
 KINDS: dict[str, type["Rule"]] = {}
 #: The room under a rule that holds no job back.
 UNLIMITED = 2**31
@@ -26,26 +27,26 @@ class StartRequest:
     """A claimed job that wants to start."""
 
     job: Record
-    #: By kind of rule.
-    cells: dict[str, str]
-    ties: Ties = field(default_factory=dict)
+    #: The key of each rule's state, by the rule's kind.
+    keys: dict[str, str]
+    locks: Locks = field(default_factory=dict)
 
 
 class Refusal(NamedTuple):
-    """It has to wait. `delay` is None if the rule itself will wake the line."""
+    """The job has to wait. `delay` is None if the rule itself will wake the wait queue."""
 
     delay: float | None
 
 
 class Rule:
     kind: ClassVar[str]
-    #: Whether jobs can wait for it in a line, which is named after its cell.
-    has_line: ClassVar[bool] = False
-    #: Whether it notes anything on jobs.
-    ties: ClassVar[bool] = False
-    #: What, besides the Job's name, tells its cells apart.
+    #: Whether jobs can wait for it in a wait queue, which is named after its key.
+    has_wait_queue: ClassVar[bool] = False
+    #: Whether it records a lock on jobs.
+    takes_lock: ClassVar[bool] = False
+    #: What, besides the Job's name, tells its keys apart.
     key: KeyFunction | None = None
-    #: Takes the place of the Job's name, so that several Jobs can share the cells.
+    #: Takes the place of the Job's name, so that several Jobs can share the keys.
     name: str | None = None
 
     def __init_subclass__(cls) -> None:
@@ -63,62 +64,64 @@ class Rule:
 
     # At dispatch
 
-    def tie(self, cell: str) -> list[Any] | None:
-        """What to note on a new job. The first item is the cell."""
+    def lock(self, key: str) -> list[Any] | None:
+        """The lock to record on a new job. The first item is the key."""
         return None
 
     def prepare(self, job: NewJob) -> NewJob:
         return job
 
     @classmethod
-    def duplicate_of(cls, transaction: Transaction, tie: list[Any]) -> str | None:
+    def duplicate_of(cls, transaction: Transaction, lock: list[Any]) -> str | None:
         """The id of a job that makes the new one needless."""
         return None
 
     @classmethod
-    def repeated(cls, transaction: Transaction, job: NewJob, tie: list[Any]) -> None:
+    def repeated(cls, transaction: Transaction, job: NewJob, lock: list[Any]) -> None:
         """The new job is a duplicate, and is not stored."""
 
     @classmethod
-    def stored(cls, transaction: Transaction, job: NewJob, tie: list[Any]) -> None:
+    def stored(cls, transaction: Transaction, job: NewJob, lock: list[Any]) -> None:
         pass
 
     # Before an attempt
 
-    def late_tie(self, entrant: StartRequest) -> list[Any] | None:
-        """The tie for a job whose sender did not know of this rule."""
+    def late_lock(self, request: StartRequest) -> list[Any] | None:
+        """The lock for a job whose sender did not know of this rule."""
         return None
 
     @classmethod
-    def makes_needless(cls, transaction: Transaction, job: Record, tie: list[Any]) -> bool:
-        """As `duplicate_of`, for a job that gets its tie late."""
-        return bool(cls.duplicate_of(transaction, tie))
+    def makes_needless(cls, transaction: Transaction, job: Record, lock: list[Any]) -> bool:
+        """As `duplicate_of`, for a job that gets its lock late."""
+        return bool(cls.duplicate_of(transaction, lock))
 
     @classmethod
-    def forbids(cls, transaction: Transaction, tie: list[Any]) -> bool:
+    def forbids(cls, transaction: Transaction, lock: list[Any]) -> bool:
         """Whether the job is to be dropped unrun."""
         return False
 
     @classmethod
-    def is_awaited(cls, transaction: Transaction, id: str, tie: list[Any]) -> bool:
+    def is_awaited(cls, transaction: Transaction, id: str, lock: list[Any]) -> bool:
         """Whether others rely on the job, which outranks `forbids`."""
         return False
 
-    def check(self, transaction: Transaction, entrant: StartRequest, line: str) -> Refusal | None:
-        """Charge nothing yet: another rule may refuse. If refused, the job waits in `line`."""
+    def check(
+        self, transaction: Transaction, request: StartRequest, wait_queue: str
+    ) -> Refusal | None:
+        """Refuse the job, or not. Charge nothing yet, because another rule may refuse it."""
         return None
 
-    def charge(self, transaction: Transaction, entrant: StartRequest) -> None:
+    def charge(self, transaction: Transaction, request: StartRequest) -> None:
         pass
 
-    def call_next(self, transaction: Transaction, entrant: StartRequest, admitted: bool) -> None:
-        """The job is leaving this rule's line. See to it that the others in it get their turn."""
-        transaction.wake(entrant.cells[self.kind], entrant.job.queue)
+    def wake_next(self, transaction: Transaction, request: StartRequest, admitted: bool) -> None:
+        """Wake the jobs behind one that is leaving this rule's wait queue."""
+        transaction.wake(request.keys[self.kind], request.job.queue)
 
     @classmethod
-    def started(cls, transaction: Transaction, job: Record, tie: list[Any]) -> list[Any] | None:
-        """Return the tie to keep."""
-        return tie
+    def started(cls, transaction: Transaction, job: Record, lock: list[Any]) -> list[Any] | None:
+        """Return the lock to keep."""
+        return lock
 
     # While a job waits
 
@@ -143,7 +146,10 @@ class Rule:
 
     @classmethod
     def ended(
-        cls, transaction: Transaction, job: Record, tie: list[Any], how: str
+        cls, transaction: Transaction, job: Record, lock: list[Any], end_state: str
     ) -> list[Any] | None:
-        """`how` is "completed", "dropped", "failed" or "waiting". Return the tie to keep."""
-        return tie
+        """`end_state` is "completed", "dropped", "failed" or "waiting".
+
+        Return the lock to keep.
+        """
+        return lock

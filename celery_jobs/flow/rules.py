@@ -22,7 +22,7 @@ from celery_jobs.storage import NewJob
 
 MAX_BULK_SIZE = 10_000
 
-#: By option: its rule, and how to make one from a shorthand. Jobs wait in the line of the first.
+#: By option: its rule, and how to make one from a shorthand. New jobs join the first wait queue.
 OPTIONS: dict[str, tuple[type[Rule], Callable[[Any], Rule] | None]] = {
     "concurrency": (Concurrency, Concurrency),
     "throttle": (Throttle, None),
@@ -40,7 +40,7 @@ class Rules:
 
     @classmethod
     def of(cls, job: Any) -> "Rules | None":
-        """From a Job class. None where it has no rule, so that such Jobs pay nothing."""
+        """The rules of a Job class. None if it has none, so that such Jobs pay nothing."""
         owner = job.__name__
         rules = [
             _rule(owner, option, value)
@@ -59,7 +59,7 @@ class Rules:
 
     @cached_property
     def takes_locks(self) -> bool:
-        return any(rule.ties for rule in self.rules)
+        return any(rule.takes_lock for rule in self.rules)
 
     @property
     def features(self) -> str:
@@ -69,7 +69,10 @@ class Rules:
         return " and ".join(names)
 
     def cells(self, task: Any, call: Call, salt: bytes, scope: Scope) -> dict[str, str]:
-        """Key functions get the arguments as the handler would, however they were passed."""
+        """The key of each rule's state for this call, by the rule's kind.
+
+        Key functions get the arguments as the handler would, however they were passed.
+        """
         args: Any = call.args
         kwargs: Any = call.kwargs
         named: dict[str, Any] = {}
@@ -96,15 +99,18 @@ class Rules:
         """Rules under which jobs stand in for each other, or run as one. Limits are fleet-wide."""
         return isinstance(rule, Unique | Debounce) or bool(self.bulk_size and rule is self.gate)
 
-    def apply(self, job: NewJob, cells: dict[str, str], standalone: bool) -> NewJob:
-        """Tie and line up a new job. One that is not `standalone` has others waiting for its id."""
-        ties = {}
+    def apply(self, job: NewJob, keys: dict[str, str], standalone: bool) -> NewJob:
+        """Give a new job its locks and its wait queue.
+
+        A job that is not `standalone` gets no locks: its canvas waits for its id, so it must run.
+        """
+        locks = {}
         for rule in self.rules:
-            if standalone and (tie := rule.tie(cells[rule.kind])):
-                ties[rule.kind], job = tie, rule.prepare(job)
-        line = next((cells[rule.kind] for rule in self.rules if rule.has_line), None)
-        state = "blocked" if line and job.state == "ready" else job.state
-        return job._replace(state=state, line=line, ties=json.dumps(ties) if ties else "")
+            if standalone and (lock := rule.lock(keys[rule.kind])):
+                locks[rule.kind], job = lock, rule.prepare(job)
+        wait_queue = next((keys[rule.kind] for rule in self.rules if rule.has_wait_queue), None)
+        state = "blocked" if wait_queue and job.state == "ready" else job.state
+        return job._replace(state=state, line=wait_queue, ties=json.dumps(locks) if locks else "")
 
 
 def _key(task: Any, rule: Rule, args: Sequence[Any], kwargs: Any, named: dict[str, Any]) -> Any:
@@ -142,7 +148,7 @@ def _bulk_size(job: Any, rules: list[Rule]) -> int | None:
         if job.bulk_size is not None:
             raise ConfigurationError(f"{owner} sets bulk_size without bulk; add bulk = True")
         return None
-    if keyed := next((rule for rule in rules if rule.has_line and rule.key), None):
+    if keyed := next((rule for rule in rules if rule.has_wait_queue and rule.key), None):
         raise ConfigurationError(
             f"{owner} is a bulk Job, whose {keyed.kind} counts calls of its handler; remove the key"
         )

@@ -14,7 +14,7 @@ MAX_ROUNDS = 200
 
 
 class Transaction:
-    """One round. Values are JSON."""
+    """One attempt at a read, a decision and a write. Values are JSON."""
 
     def __init__(self, storage: FullStorage, names: Sequence[str], claims: Sequence[Claim]) -> None:
         self.storage = storage
@@ -35,7 +35,7 @@ class Transaction:
         return [claim for claim in claims if self._is_live[claim]]
 
     def peek(self, name: str) -> Any:
-        """A value that the write does not depend on."""
+        """Read a value that may change before the write, unlike one from `get`."""
         if name not in self._values:
             self.load([name])
             self._values[name] = json.loads(self._seen[name] or "null")
@@ -50,8 +50,8 @@ class Transaction:
         self._values[name] = value
         self.change.values[name] = None, ttl
 
-    def wake(self, line: str, queue: str, jobs: int = 1, delay: float = 0.0) -> None:
-        if (wake := Wake(line, queue, jobs, max(0.0, delay))) not in self.change.wakes:
+    def wake(self, wait_queue: str, queue: str, jobs: int = 1, delay: float = 0.0) -> None:
+        if (wake := Wake(wait_queue, queue, jobs, max(0.0, delay))) not in self.change.wakes:
             self.change.wakes.append(wake)
 
     def commit(self) -> bool:

@@ -24,7 +24,7 @@ class Unique(Rule):
     """
 
     kind = "unique"
-    ties = True
+    takes_lock = True
 
     def __init__(
         self,
@@ -41,73 +41,77 @@ class Unique(Rule):
     def key_of(self, args: Sequence[Any], kwargs: dict[str, Any], named: dict[str, Any]) -> Any:
         return self.key(*args, **kwargs) if self.key else named
 
-    def tie(self, cell: str) -> list[Any]:
-        return [cell, self.until, self.period]
+    def lock(self, key: str) -> list[Any]:
+        return [key, self.until, self.period]
 
-    def late_tie(self, entrant: StartRequest) -> list[Any]:
-        return self.tie(entrant.cells[self.kind])
+    def late_lock(self, request: StartRequest) -> list[Any]:
+        return self.lock(request.keys[self.kind])
 
     @classmethod
-    def duplicate_of(cls, transaction: Transaction, tie: list[Any]) -> str | None:
-        holder = transaction.get(tie[0])
+    def duplicate_of(cls, transaction: Transaction, lock: list[Any]) -> str | None:
+        holder = transaction.get(lock[0])
         return holder["id"] if holder and not _may_never_run(transaction, holder) else None
 
     @classmethod
-    def stored(cls, transaction: Transaction, job: NewJob, tie: list[Any]) -> None:
+    def stored(cls, transaction: Transaction, job: NewJob, lock: list[Any]) -> None:
         # Batches that wait for a job that will never run have this one instead.
-        joined = (transaction.get(tie[0]) or {}).get("joined", [])
-        holder = {"id": job.id, "until": transaction.now + tie[2], "joined": joined}
-        transaction.put(tie[0], holder | {"batch": membership.batch_of(job)})
+        joined = (transaction.get(lock[0]) or {}).get("joined", [])
+        holder = {"id": job.id, "until": transaction.now + lock[2], "joined": joined}
+        transaction.put(lock[0], holder | {"batch": membership.batch_of(job)})
 
     @classmethod
-    def repeated(cls, transaction: Transaction, job: NewJob, tie: list[Any]) -> None:
+    def repeated(cls, transaction: Transaction, job: NewJob, lock: list[Any]) -> None:
         """A batch that was to have the duplicate waits for the job that it repeats."""
-        holder, batch = transaction.get(tie[0]), membership.batch_of(job)
+        holder, batch = transaction.get(lock[0]), membership.batch_of(job)
         if batch == holder["batch"]:
             return
         if "joined" not in holder:  # Only its period is left.
-            twin = _stored(transaction, holder["id"]) if batch else None
-            if batch and twin and twin.state == "failed":
+            original = _stored(transaction, holder["id"]) if batch else None
+            if batch and original and original.state == "failed":
                 membership.count_as_failed(transaction, job, batch)
         elif (batch or _SENDER) not in holder["joined"]:
             if batch:
                 membership.borrow(transaction, job, batch)
-            transaction.put(tie[0], holder | {"joined": [*holder["joined"], batch or _SENDER]})
+            transaction.put(lock[0], holder | {"joined": [*holder["joined"], batch or _SENDER]})
 
     @classmethod
-    def is_awaited(cls, transaction: Transaction, id: str, tie: list[Any]) -> bool:
-        holder = transaction.get(tie[0]) or {}
+    def is_awaited(cls, transaction: Transaction, id: str, lock: list[Any]) -> bool:
+        holder = transaction.get(lock[0]) or {}
         joined = holder.get("joined", []) if holder.get("id") == id else []
-        return _someone_waits(transaction, [*joined, *(one[0] for one in tie[3:])])
+        return _someone_waits(transaction, [*joined, *(one[0] for one in lock[3:])])
 
     @classmethod
-    def started(cls, transaction: Transaction, job: Record, tie: list[Any]) -> list[Any] | None:
-        if tie[1] != "started":
-            return tie
-        tie = cls._let_go(transaction, job, tie, dropped=False)
-        return tie if tie[3:] else None
+    def started(cls, transaction: Transaction, job: Record, lock: list[Any]) -> list[Any] | None:
+        if lock[1] != "started":
+            return lock
+        lock = cls._release(transaction, job, lock, dropped=False)
+        return lock if lock[3:] else None
 
     @classmethod
     def ended(
-        cls, transaction: Transaction, job: Record, tie: list[Any], how: str
+        cls, transaction: Transaction, job: Record, lock: list[Any], end_state: str
     ) -> list[Any] | None:
-        if how == "waiting":
-            return tie
-        tie = cls._let_go(transaction, job, tie, dropped=how == "dropped")
+        if end_state == "waiting":
+            return lock
+        lock = cls._release(transaction, job, lock, dropped=end_state == "dropped")
         kept = [
-            new for one in tie[3:] if (new := membership.borrowed_ended(transaction, job, one, how))
+            new
+            for one in lock[3:]
+            if (new := membership.borrowed_ended(transaction, job, one, end_state))
         ]
-        return [*tie[:3], *kept] if kept else None
+        return [*lock[:3], *kept] if kept else None
 
     @staticmethod
-    def _let_go(transaction: Transaction, job: Record, tie: list[Any], dropped: bool) -> list[Any]:
-        """Free the cell. The batches that have joined the job move to the end of its tie."""
-        holder = transaction.get(tie[0])
+    def _release(
+        transaction: Transaction, job: Record, lock: list[Any], dropped: bool
+    ) -> list[Any]:
+        """Free the key, and return the lock with the batches that wait for the job appended."""
+        holder = transaction.get(lock[0])
         if not holder or holder["id"] != job.id:
-            return tie
+            return lock
         left, joined = holder["until"] - transaction.now, holder.pop("joined", [])
-        transaction.put(tie[0], holder if left > 0 and not dropped else None, left)
-        return [*tie, *([batch] for batch in joined)]
+        transaction.put(lock[0], holder if left > 0 and not dropped else None, left)
+        return [*lock, *([batch] for batch in joined)]
 
 
 def _stored(transaction: Transaction, id: str) -> Record | None:
@@ -119,7 +123,7 @@ def _someone_waits(transaction: Transaction, joined: list[str]) -> bool:
 
 
 def _may_never_run(transaction: Transaction, holder: dict[str, Any]) -> bool:
-    """A cancelled or expired job keeps its cell until a worker comes to drop it."""
+    """True if the holder is cancelled or has expired, and only waits for a worker to drop it."""
     job = _stored(transaction, holder["id"])
     if job is None or job.state == "failed":
         return False

@@ -70,7 +70,7 @@ class WaitQueueCheck:
             is_owner = rule.kind == _kind_of(wait_queue)
             if is_owner and (rule.key or rule is rules.gate):
                 limits.append((rule, wait_queue))
-            elif rule.has_line and (is_owner or rules.bulk_size) and rule is not rules.gate:
+            elif rule.has_wait_queue and (is_owner or rules.bulk_size) and rule is not rules.gate:
                 # A bulk Job's dispatches stay in the gate's wait queue, whichever rule refuses.
                 salt = runtime_of(task.app).flow_salt  # type: ignore[union-attr]
                 limits.append((rule, state_key(rule.kind, rule.name or head.name, None, salt)))
