@@ -42,7 +42,7 @@ class Batch:
         self._callbacks = {
             when: as_signature(one) for when, one in callbacks.items() if one is not None
         }
-        self._members: _Members | None = _Members(membership.cell_of(self.id))
+        self._members: _Members | None = _Members(self.id)
         self._results: dict[str, AsyncResult] = {}
         self._queue: str | None = None
 
@@ -126,9 +126,11 @@ class Batch:
             state = transaction.get(key)
             state["sealed"] = True
             membership.advance(transaction, key, state)
-            transaction.change.cancel += (
-                [job.key for job in storage.find([watchdog.id])] if watchdog else []
-            )
+            if watchdog in transaction.change.jobs:  # The whole batch fits in this write.
+                transaction.change.jobs.remove(watchdog)
+            elif watchdog:
+                stored = transaction.find(watchdog.id)
+                transaction.change.cancel += [j.key for j in stored if j.name == watchdog.name]
 
         storage.add_member(roll(time.time()), self.id, membership.KEEP_SECONDS)
         chunks, last = (
@@ -147,8 +149,9 @@ class Batch:
 
 
 class _Members(buffer.DispatchBuffer):
-    def __init__(self, key: str) -> None:
+    def __init__(self, batch_id: str) -> None:
         super().__init__()
+        self.batch_id, key = batch_id, membership.cell_of(batch_id)
         self.key, self.storage, self.queue, self.has_locks = key, True, "", False
         self.in_batch = True
         self._only_lock = json.dumps({"batch": [key]})
@@ -160,7 +163,7 @@ class _Members(buffer.DispatchBuffer):
             if job.locks
             else self._only_lock
         )
-        super().add(runtime, target, job._replace(ties=locks))
+        super().add(runtime, target, job._replace(ties=locks, batch=self.batch_id))
 
 
 @contextmanager

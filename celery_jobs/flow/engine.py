@@ -6,7 +6,8 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from celery_jobs.flow import membership  # noqa: F401  (any job may be a batch's member)
-from celery_jobs.flow.rule import KINDS, Refusal, Rule, StartRequest, Locks
+from celery_jobs.flow.locks import Locks, parse_locks
+from celery_jobs.flow.rule import KINDS, Refusal, Rule, StartRequest
 from celery_jobs.flow.rules import Rules
 from celery_jobs.flow.transaction import Transaction, transact
 from celery_jobs.storage import (
@@ -21,11 +22,6 @@ from celery_jobs.storage import (
 MAX_KEYS = 200
 #: A job that ends for one of these was admitted, which has woken the next in its wait queue.
 _AFTER_ADMISSION = ("completed", "retry", "failed")
-
-
-def _parse_locks(text: str) -> Locks:
-    """Locks of a kind that only a newer release knows are kept, and otherwise ignored."""
-    return json.loads(text) if text else {}
 
 
 def _rules(locks: Locks) -> Iterator[tuple[type[Rule], list[Any]]]:
@@ -51,7 +47,7 @@ def store(
 
     `before` adds to the first write, and `after` to the last.
     """
-    parsed = {text: _parse_locks(text) for text in {job.locks for job in jobs}}
+    parsed = {text: parse_locks(text) for text in {job.locks for job in jobs}}
     step = MAX_KEYS if len(parsed) > MAX_KEYS else max(1, len(jobs))
     duplicates: dict[str, str] = {}
     for start in range(0, max(1, len(jobs)), step):
@@ -62,6 +58,9 @@ def store(
         ) -> dict[str, str]:
             if before and start == 0:
                 before(transaction)
+            for locks in map(parsed.__getitem__, {job.locks for job in part}):
+                for rule, lock in _rules(locks):
+                    rule.before_storing(transaction, lock)
             found = {job.id: _store_one(transaction, job, parsed[job.locks]) for job in part}
             if after and start + step >= len(jobs):
                 after(transaction)
@@ -106,8 +105,8 @@ def admit(
         present, dropped = [], []
         for request in requests:
             if held := transaction.held.get(request.job.claim):
-                request.locks = _parse_locks(held.locks)
-                if held.cancelled or _is_forbidden(transaction, request.job.id, request.locks):
+                request.locks = parse_locks(held.locks)
+                if held.cancelled or _is_forbidden(transaction, request.job, request.locks):
                     dropped.append(request.job.claim)
                 else:
                     present.append(request)
@@ -124,14 +123,14 @@ def admit(
 
     names = [key for kind, key in requests[0].keys.items() if kind != "gate"]
     names += [
-        lock[0] for text in {e.job.locks for e in requests} for lock in _parse_locks(text).values()
+        lock[0] for text in {e.job.locks for e in requests} for lock in parse_locks(text).values()
     ]
     return transact(storage, decide, names, [request.job.claim for request in requests])
 
 
-def _is_forbidden(transaction: Transaction, id: str, locks: Locks) -> bool:
+def _is_forbidden(transaction: Transaction, job: Record, locks: Locks) -> bool:
     return any(rule.forbids(transaction, lock) for rule, lock in _rules(locks)) and not any(
-        rule.is_awaited(transaction, id, lock) for rule, lock in _rules(locks)
+        rule.is_awaited(transaction, job, lock) for rule, lock in _rules(locks)
     )
 
 
@@ -139,14 +138,15 @@ def cancel_forbidden(storage: FullStorage, jobs: Sequence[Record]) -> None:
     """Cancel the waiting jobs that a worker would drop, so that they are dropped at once."""
 
     def decide(transaction: Transaction) -> None:
+        transaction.find_ahead(job.id for job in part)
         transaction.change.cancel += [
-            j.key for j in part if _is_forbidden(transaction, j.id, _parse_locks(j.locks))
+            j.key for j in part if _is_forbidden(transaction, j, parse_locks(j.locks))
         ]
 
     for start in range(0, len(jobs), MAX_KEYS):
         part = jobs[start : start + MAX_KEYS]
         transact(
-            storage, decide, [lock[0] for job in part for lock in _parse_locks(job.locks).values()]
+            storage, decide, [lock[0] for job in part for lock in parse_locks(job.locks).values()]
         )
 
 
@@ -195,7 +195,7 @@ def apply_late(storage: FullStorage, rules: Rules, request: StartRequest) -> str
         held = transaction.held.get(job.claim)
         if not held:
             return "waiting"
-        locks = _parse_locks(held.locks)
+        locks = parse_locks(held.locks)
         late = {
             r.kind: t for r in rules.rules if r.kind not in locks and (t := r.late_lock(request))
         }
@@ -230,7 +230,7 @@ def store_outcomes(storage: FullStorage, ended: Sequence[tuple[Record, Outcome]]
         part = ended[start : start + MAX_KEYS]
         texts = {job.locks for job, _ in part}
         texts.update(new.locks for _, outcome in part for new in outcome.follow_ups)
-        keys = [lock[0] for text in texts for lock in _parse_locks(text).values()]
+        keys = [lock[0] for text in texts for lock in parse_locks(text).values()]
         # A concurrency lock is taken after the claim, so the record does not show it.
         keys += [job.wait_queue for job, _ in part if job.wait_queue]
         claims = [job.claim for job, _ in part]
@@ -239,8 +239,9 @@ def store_outcomes(storage: FullStorage, ended: Sequence[tuple[Record, Outcome]]
 
 
 def _end_all(ended: Sequence[tuple[Record, Outcome]], transaction: Transaction) -> dict[str, str]:
-    held = {claim: _parse_locks(state.locks) for claim, state in transaction.held.items()}
+    held = {claim: parse_locks(state.locks) for claim, state in transaction.held.items()}
     transaction.load(lock[0] for locks in held.values() for lock in locks.values())
+    transaction.find_ahead(job.id for job, _ in ended)
     duplicates = {}
     for job, outcome in ended:
         if (locks := held.pop(job.claim, None)) is None:
@@ -253,7 +254,7 @@ def _end_all(ended: Sequence[tuple[Record, Outcome]], transaction: Transaction) 
             transaction.wake(job.wait_queue, job.queue)
         if any(new.locks for new in outcome.follow_ups):
             for new in outcome.follow_ups:
-                if original := _store_one(transaction, new, _parse_locks(new.locks)):
+                if original := _store_one(transaction, new, parse_locks(new.locks)):
                     duplicates[new.id] = original
             outcome = outcome._replace(follow_ups=())
         transaction.change.outcomes.append(outcome)
@@ -282,7 +283,7 @@ def finish(storage: FullStorage, finished: Sequence[Finished]) -> None:
 
     def decide(transaction: Transaction) -> None:
         held = [
-            (one, _parse_locks(transaction.held[one.job.claim].locks))
+            (one, parse_locks(transaction.held[one.job.claim].locks))
             for one in part
             if one.job.claim in transaction.held
         ]
@@ -301,7 +302,7 @@ def finish(storage: FullStorage, finished: Sequence[Finished]) -> None:
         names = [
             lock[0]
             for text in {one.job.locks for one in part}
-            for lock in _parse_locks(text).values()
+            for lock in parse_locks(text).values()
         ]
         names += [one.job.wait_queue for one in part if one.job.wait_queue]
         transact(storage, decide, names, [one.job.claim for one in part])

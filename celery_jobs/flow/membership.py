@@ -5,6 +5,7 @@ import json
 from functools import lru_cache
 from typing import Any
 
+from celery_jobs.flow.locks import parse_locks
 from celery_jobs.flow.rule import Rule
 from celery_jobs.flow.transaction import Transaction
 from celery_jobs.storage import NewJob, Record
@@ -33,9 +34,9 @@ def is_only_tie(locks: str) -> bool:
     return bool(locks) and list(json.loads(locks)) == [Membership.kind]
 
 
-def batch_of(job: NewJob) -> str | None:
+def batch_of(job: NewJob | Record) -> str | None:
     """The key of the job's batch, if it is a member of one."""
-    lock = json.loads(job.locks or "{}").get(Membership.kind)
+    lock = parse_locks(job.locks).get(Membership.kind)
     return str(lock[0]) if lock else None
 
 

@@ -10,11 +10,11 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
 
 from celery_jobs.errors import ConfigurationError
+from celery_jobs.flow.locks import Locks
 from celery_jobs.flow.transaction import Transaction
 from celery_jobs.storage import NewJob, Record
 
 KeyFunction = Callable[..., Any]
-Locks = dict[str, list[Any]]
 
 #: Each rule's class, by the name that its keys and locks go under.
 KINDS: dict[str, type["Rule"]] = {}
@@ -72,6 +72,10 @@ class Rule:
         return job
 
     @classmethod
+    def before_storing(cls, transaction: Transaction, lock: list[Any]) -> None:
+        """Called for all the jobs of a write first, so that a rule can read for them at once."""
+
+    @classmethod
     def duplicate_of(cls, transaction: Transaction, lock: list[Any]) -> str | None:
         """The id of a job that makes the new one needless."""
         return None
@@ -101,7 +105,7 @@ class Rule:
         return False
 
     @classmethod
-    def is_awaited(cls, transaction: Transaction, id: str, lock: list[Any]) -> bool:
+    def is_awaited(cls, transaction: Transaction, job: Record, lock: list[Any]) -> bool:
         """Whether others rely on the job, which outranks `forbids`."""
         return False
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
 from celery_jobs.errors import Contention
-from celery_jobs.storage import Change, Claim, FullStorage, Wake
+from celery_jobs.storage import Change, Claim, FullStorage, Record, Wake
 
 T = TypeVar("T")
 MAX_ROUNDS = 200
@@ -22,6 +22,10 @@ class Transaction:
         self.change = Change(claims=list(self.held))
         self._values: dict[str, Any] = {}
         self._is_live: dict[Claim, bool] = {}
+        self._found: dict[str, list[Record]] = {}
+        self._ids_ahead: set[str] = set()
+        #: Each function is called with the storage and its set, once the write has been applied.
+        self.afterwards: dict[Callable[[FullStorage, set[Any]], None], set[Any]] = {}
 
     def load(self, names: Iterable[str]) -> None:
         if missing := [name for name in dict.fromkeys(names) if name not in self._seen]:
@@ -33,6 +37,22 @@ class Transaction:
             held = self.storage.snapshot((), unknown).held
             self._is_live |= {claim: claim in held for claim in unknown}
         return [claim for claim in claims if self._is_live[claim]]
+
+    def is_cancelled(self, job: Record) -> bool:
+        return self.held[job.claim].cancelled if job.claim in self.held else job.cancelled
+
+    def find_ahead(self, ids: Iterable[str]) -> None:
+        """Have the next `find`, if there is one, look up these ids in the same round trip."""
+        self._ids_ahead.update(ids)
+
+    def find(self, id: str) -> list[Record]:
+        """The stored jobs with this id, oldest first, without their messages."""
+        if id not in self._found:
+            ids = list({id, *self._ids_ahead} - self._found.keys())
+            self._found |= {one: [] for one in ids}
+            for job in self.storage.find(ids):
+                self._found[job.id].append(job)
+        return self._found[id]
 
     def peek(self, name: str) -> Any:
         """Read a value that may change before the write, unlike one from `get`."""
@@ -82,6 +102,8 @@ def transact(
         transaction = Transaction(storage, wanted, claims)
         result = decide(transaction)
         if transaction.commit():
+            for step, items in transaction.afterwards.items():
+                step(storage, items)
             return result
         time.sleep(random.uniform(0, min(0.02, 0.0002 * 2**round)))
     raise Contention("Too many processes are changing the same flow rule's state at once")

@@ -1,4 +1,9 @@
-"""Unique jobs: a duplicate dispatch stores nothing."""
+"""Unique jobs: a duplicate dispatch stores nothing.
+
+The state of a key describes its holder: the job's `id`, its `batch`, the end of its period
+(`until`), and the batches that wait for it in place of a duplicate (`joined`). Once the job has let
+go and only its period is left, its key (`job`) takes the place of `joined`.
+"""
 
 from collections.abc import Sequence
 from datetime import timedelta
@@ -7,10 +12,11 @@ from typing import Any, Literal
 from celery_jobs import parsing, timing
 from celery_jobs.errors import ConfigurationError
 from celery_jobs.flow import membership
+from celery_jobs.flow.locks import has_lock, has_successor, jobs_with_lock
 from celery_jobs.flow.rule import KeyFunction, Rule, StartRequest
 from celery_jobs.flow.transaction import Transaction
 from celery_jobs.message import Message
-from celery_jobs.storage import FullStorage, NewJob, Record
+from celery_jobs.storage import NewJob, Record
 
 #: Stands among the batches that have joined a job, for a duplicate that was in no batch.
 _SENDER = "sender"
@@ -50,7 +56,7 @@ class Unique(Rule):
     @classmethod
     def duplicate_of(cls, transaction: Transaction, lock: list[Any]) -> str | None:
         holder = transaction.get(lock[0])
-        return holder["id"] if holder and not _may_never_run(transaction, holder) else None
+        return holder["id"] if holder and not _may_never_run(transaction, lock[0]) else None
 
     @classmethod
     def stored(cls, transaction: Transaction, job: NewJob, lock: list[Any]) -> None:
@@ -66,7 +72,7 @@ class Unique(Rule):
         if batch == holder["batch"]:
             return
         if "joined" not in holder:  # Only its period is left.
-            original = _stored(transaction, holder["id"]) if batch else None
+            original = _holding_job(transaction, lock[0]) if batch else None
             if batch and original and original.state == "failed":
                 membership.count_as_failed(transaction, job, batch)
         elif (batch or _SENDER) not in holder["joined"]:
@@ -75,16 +81,16 @@ class Unique(Rule):
             transaction.put(lock[0], holder | {"joined": [*holder["joined"], batch or _SENDER]})
 
     @classmethod
-    def is_awaited(cls, transaction: Transaction, id: str, lock: list[Any]) -> bool:
-        holder = transaction.get(lock[0]) or {}
-        joined = holder.get("joined", []) if holder.get("id") == id else []
+    def is_awaited(cls, transaction: Transaction, job: Record, lock: list[Any]) -> bool:
+        holds = _holds(transaction, job, lock[0], may_be_replaced=True)
+        joined = transaction.get(lock[0])["joined"] if holds else []
         return _someone_waits(transaction, [*joined, *(one[0] for one in lock[3:])])
 
     @classmethod
     def started(cls, transaction: Transaction, job: Record, lock: list[Any]) -> list[Any] | None:
         if lock[1] != "started":
             return lock
-        lock = cls._release(transaction, job, lock, dropped=False)
+        lock = cls._release(transaction, job, lock, None)
         return lock if lock[3:] else None
 
     @classmethod
@@ -93,7 +99,7 @@ class Unique(Rule):
     ) -> list[Any] | None:
         if end_state == "waiting":
             return lock
-        lock = cls._release(transaction, job, lock, dropped=end_state == "dropped")
+        lock = cls._release(transaction, job, lock, end_state)
         kept = [
             new
             for one in lock[3:]
@@ -103,28 +109,52 @@ class Unique(Rule):
 
     @staticmethod
     def _release(
-        transaction: Transaction, job: Record, lock: list[Any], dropped: bool
+        transaction: Transaction, job: Record, lock: list[Any], end_state: str | None
     ) -> list[Any]:
         """Free the key, and return the lock with the batches that wait for the job appended."""
-        holder = transaction.get(lock[0])
-        if not holder or holder["id"] != job.id:
+        if not _holds(transaction, job, lock[0], end_state in ("dropped", "failed")):
             return lock
-        left, joined = holder["until"] - transaction.now, holder.pop("joined", [])
-        transaction.put(lock[0], holder if left > 0 and not dropped else None, left)
+        holder = transaction.get(lock[0]) | {"job": job.key}
+        left, joined = holder["until"] - transaction.now, holder.pop("joined")
+        transaction.put(lock[0], holder if left > 0 and end_state != "dropped" else None, left)
         return [*lock, *([batch] for batch in joined)]
 
 
-def _stored(transaction: Transaction, id: str) -> Record | None:
-    return transaction.storage.get(id) if isinstance(transaction.storage, FullStorage) else None
+def _holds(transaction: Transaction, job: Record, key: str, may_be_replaced: bool) -> bool:
+    """Whether this job is the key's holder, and not merely a job with the holder's id."""
+    holder = transaction.get(key)
+    if not holder or holder["id"] != job.id or "joined" not in holder:
+        return False
+    # Only a job that `_may_never_run` loses its key, so the others need no look-up.
+    may_be_replaced = (
+        may_be_replaced
+        or transaction.is_cancelled(job)
+        or membership.is_cancelled(transaction, membership.batch_of(job))
+    )
+    return not (may_be_replaced and has_successor(transaction, job, key))
+
+
+def _holding_job(transaction: Transaction, key: str) -> Record | None:
+    """The job that holds the key, or whose period does, if it is still stored."""
+    holder, storage = transaction.get(key), transaction.storage
+    if "job" in holder:
+        return next(iter(storage.fetch([holder["job"]])), None)
+    last = storage.get(holder["id"])
+    if last is None or "joined" not in holder or has_lock(last, key):
+        return last
+    holding = jobs_with_lock(transaction, holder["id"], key)
+    return next(iter(storage.fetch([holding[-1].key])), None) if holding else None
 
 
 def _someone_waits(transaction: Transaction, joined: list[str]) -> bool:
     return any(one == _SENDER or not membership.is_cancelled(transaction, one) for one in joined)
 
 
-def _may_never_run(transaction: Transaction, holder: dict[str, Any]) -> bool:
+def _may_never_run(transaction: Transaction, key: str) -> bool:
     """True if the holder is cancelled or has expired, and only waits for a worker to drop it."""
-    job = _stored(transaction, holder["id"])
+    if key in transaction.change.values:  # This write has stored the holder, or has checked it.
+        return False
+    holder, job = transaction.get(key), _holding_job(transaction, key)
     if job is None or job.state == "failed":
         return False
     if job.cancelled:
