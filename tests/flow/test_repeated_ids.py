@@ -92,8 +92,8 @@ def test_a_cancelled_job_of_the_same_id_does_not_let_two_into_one_write(site):
 
 
 def test_a_period_is_not_ended_by_cancelling_another_job_of_that_id(site):
-    dispatch(Daily.s("ran"), task_id="x")
-    dispatch(Act.s("other"), task_id="x", delay=600)
+    dispatch(Daily.s("ran"), task_id="report")
+    dispatch(Act.s("other"), task_id="report", delay=600)
     site.jobs.process()
-    cancel_latest(site, "x")
+    cancel_latest(site, "report")
     assert dispatch(Daily.s("again")).duplicate

@@ -2,6 +2,10 @@
 
 import celery_jobs
 from celery_jobs import Concurrency, Debounce, Job, Throttle, Unique
+from celery_jobs.definition.arguments.parameters import Call
+from celery_jobs.flow import engine
+from celery_jobs.flow.rule import StartRequest
+from celery_jobs.runtime import runtime_of
 from tests.support import shop
 from tests.support.shop import Act
 
@@ -14,6 +18,15 @@ def by_data(label, *script, data=None):
 
 def variant(name, base=Act, **options):
     return type(name, (base,), {"name": name, **options})
+
+
+def admit(site, job, signature):
+    """Ask the rules whether a claimed job may start, as a worker would."""
+    task, call = site.app.tasks[job.name], Call(signature.args, signature.kwargs)
+    rules = task.flow_rules
+    request = StartRequest(job, rules.cells(task, call, runtime_of(site.app).flow_salt, ()))
+    verdict = engine.admit(site.jobs.storage, rules, [request], skip_gate=bool(rules.bulk_size))
+    return bool(verdict.admitted)
 
 
 Distinct = variant("distinct", unique=True)
