@@ -208,7 +208,7 @@ class JobQueue:
     def pending_count(self, queue: str | None = None) -> int:
         """How many jobs wait, delayed ones included."""
         queue, runtime = _filter("queue", queue), self._runtime
-        if not self._is_beside:
+        if not self._has_stock_broker:
             return self.storage.count(queue)
         stored = self.storage.count(queue) if runtime.has_storage else 0
         return stored + sum(backlog.counts(runtime, self._broker_queues(queue)).values())
@@ -216,16 +216,16 @@ class JobQueue:
     def pending(self, queue: str | None = None) -> Iterator[QueuedJob]:
         """The waiting jobs, by priority and then oldest first."""
         queue, runtime = _filter("queue", queue), self._runtime
-        if self._is_beside:
+        if self._has_stock_broker:
             backlog.check_listable(runtime)
         records: Iterable[Record] = self._listable("pending").pending(queue)
-        if self._is_beside:
+        if self._has_stock_broker:
             in_broker = backlog.records(runtime, self._broker_queues(queue))
             records = heapq.merge(records, in_broker, key=lambda record: -record.priority)
         return (QueuedJob.of(record, runtime) for record in records)
 
     @property
-    def _is_beside(self) -> bool:
+    def _has_stock_broker(self) -> bool:
         return self._runtime.broker is not Broker.STORAGE and not self._runtime.is_eager
 
     def _broker_queues(self, queue: str | None) -> list[str]:

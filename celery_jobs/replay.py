@@ -28,7 +28,7 @@ def replay(
         task = runtime.tasks.get(record.name)
         backend = task.backend if task else runtime.app.backend
         try:
-            message, ids = _afresh(record, runtime, backend, alone)
+            message, ids = _prepare_retry(record, runtime, backend, alone)
         except ChordFailed:
             if not skip_chords:
                 raise
@@ -43,29 +43,31 @@ def replay(
     return retried, len(records) - len(fresh)
 
 
-def _afresh(record: Record, runtime: Runtime, backend: Any, alone: bool) -> tuple[bytes, list[str]]:
+def _prepare_retry(
+    record: Record, runtime: Runtime, backend: Any, alone: bool
+) -> tuple[bytes, list[str]]:
     """Its message for the retry, and the ids of the results that its failure has set."""
     try:
-        wire = Message.unpack(record.message)
+        unpacked = Message.unpack(record.message)
     except UnreadableMessage:  # Perhaps a newer release wrote it, and a newer worker can run it.
         return record.message, [record.id]
     try:
-        canvas = wire.payload(runtime.encryption, runtime.accept)[2]
+        canvas = unpacked.payload(runtime.encryption, runtime.accept)[2]
     except Exception:  # A serializer may raise anything.
         canvas = None
     if alone:
-        wire.properties[ALONE_PROPERTY] = True
-    elif not wire.properties.get(ALONE_PROPERTY) and _chord_has_failed(
-        record, wire, canvas, backend
+        unpacked.properties[ALONE_PROPERTY] = True
+    elif not unpacked.properties.get(ALONE_PROPERTY) and _chord_has_failed(
+        record, unpacked, canvas, backend
     ):
         raise ChordFailed(
             f"Job {record.id} belongs to a chord that has already failed, and whose body will not "
             "run; dispatch the chord again, or pass alone=True to run just this job"
         )
-    changed = alone or wire.headers.pop("expires", None)
-    wire.headers["expires"] = None
+    changed = alone or unpacked.headers.pop("expires", None)
+    unpacked.headers["expires"] = None
     later = _later_ids((canvas or {}).get("chain") or ())
-    return wire.pack() if changed else record.message, [record.id, *later]
+    return unpacked.pack() if changed else record.message, [record.id, *later]
 
 
 def _forget_failures(backend: Any, ids: list[str]) -> None:
@@ -78,12 +80,12 @@ def _forget_failures(backend: Any, ids: list[str]) -> None:
 
 
 def _chord_has_failed(
-    job: Record, wire: Message, canvas: dict[str, Any] | None, backend: Any
+    job: Record, unpacked: Message, canvas: dict[str, Any] | None, backend: Any
 ) -> bool:
     # A message that was refused never ran, so its chord has not heard of it.
     ran = job.attempts > 0
     if canvas is None:
-        return ran and bool(wire.headers.get("group"))
+        return ran and bool(unpacked.headers.get("group"))
     steps = [canvas, *(step.get("options") or {} for step in canvas.get("chain") or ())]
     body = next((step["chord"] for step in steps if step.get("chord")), None)
     return body is not None and (ran or _has_failed(backend, body["options"].get("task_id")))

@@ -1,7 +1,7 @@
 """`JobQueue` methods as an operator needs them: a typo is an error, not a quiet no-op."""
 
 from celery_jobs import parsing
-from celery_jobs.admin.selection import inspectable
+from celery_jobs.admin.selection import full_storage
 from celery_jobs.errors import ConfigurationError, JobNotFound
 from celery_jobs.queue import JobQueue
 from celery_jobs.runtime import Broker, Runtime
@@ -21,10 +21,10 @@ def cancel_one(runtime: Runtime, id: str) -> None:
 def set_paused(runtime: Runtime, queue: str, paused: bool) -> str:
     """Return the queue's name as it is spelled."""
     storage, name = require_full(runtime.storage, "pause()"), parsing.label("queue", queue)
-    known = {*runtime.known_queues(), *inspectable(runtime).queues(), *storage.paused()}
+    known = {*runtime.known_queues(), *full_storage(runtime).queues(), *storage.paused()}
     known.update(one for worker in heartbeat.workers(storage) for one in worker["queues"])
     if name not in known:
-        known.update(group.queue for group in inspectable(runtime).failure_groups())
+        known.update(group.queue for group in full_storage(runtime).failure_groups())
     alike = [name] if name in known else [one for one in known if one.lower() == name.lower()]
     if len(alike) != 1:
         names = ", ".join(sorted(known)[:20])

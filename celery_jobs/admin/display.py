@@ -4,7 +4,7 @@ from datetime import datetime
 from typing import Any
 
 from celery_jobs import attempt_errors
-from celery_jobs.admin.selection import inspectable
+from celery_jobs.admin.selection import full_storage
 from celery_jobs.encryption.formats import INERT
 from celery_jobs.encryption.keys import Keyring
 from celery_jobs.encryption.redaction import HIDDEN
@@ -34,7 +34,7 @@ def summary(record: Record, runtime: Runtime, reveal: bool = False) -> dict[str,
 
 
 def details(id: str, runtime: Runtime, reveal: bool) -> dict[str, Any]:
-    if (record := inspectable(runtime).get(id := label("The job id", id))) is None:
+    if (record := full_storage(runtime).get(id := label("The job id", id))) is None:
         raise JobNotFound(f"No stored job has the id {id!r}; a completed job is not kept")
     errors = [
         {**vars(error), "time": iso(error.time)}
@@ -50,12 +50,12 @@ def _keys(runtime: Runtime, reveal: bool) -> Keyring:
 def _payload(record: Record, runtime: Runtime, reveal: bool) -> dict[str, Any]:
     facts = {"encrypted": False, "in_group": False}
     try:
-        wire = Message.unpack(record.message)
-        facts["encrypted"] = wire.content_type == CONTENT_TYPE
-        facts["in_group"] = bool(wire.headers.get("group"))
+        message = Message.unpack(record.message)
+        facts["encrypted"] = message.content_type == CONTENT_TYPE
+        facts["in_group"] = bool(message.headers.get("group"))
         if facts["encrypted"] and not reveal:
             return {**facts, "arguments": HIDDEN}
-        args, kwargs, _ = wire.payload(runtime.encryption, INERT)
+        args, kwargs, _ = message.payload(runtime.encryption, INERT)
         text = ", ".join([*map(repr, args), *(f"{k}={v!r}" for k, v in kwargs.items())])
     except UnreadableMessage as error:
         text = f"<unreadable: {error}>"

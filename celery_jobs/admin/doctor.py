@@ -5,7 +5,7 @@ from itertools import chain, islice
 from typing import Literal, NamedTuple
 
 from celery_jobs.admin import overview
-from celery_jobs.admin.selection import inspectable
+from celery_jobs.admin.selection import full_storage
 from celery_jobs.encryption import envelope
 from celery_jobs.errors import ConfigurationError, QueueUnavailable
 from celery_jobs.runtime import Runtime
@@ -40,13 +40,13 @@ def _storage(runtime: Runtime) -> Iterator[Finding]:
     yield Finding("storage", "ok", f"{kind} answers, has a known schema and evicts no jobs")
     if path := runtime.storage_file:
         yield Finding("storage", "ok", f"the file is {path}")
-    for warning in inspectable(runtime).warnings():
+    for warning in full_storage(runtime).warnings():
         yield Finding("storage", "warning", warning)
 
 
 def _keys(runtime: Runtime) -> Iterator[Finding]:
     keyring, mode = runtime.settings.keyring, runtime.settings.encryption
-    listings = inspectable(runtime).pending(), runtime.storage.failed()
+    listings = full_storage(runtime).pending(), runtime.storage.failed()
     bodies = (
         job.message.partition(b"\n")[2]
         for job in chain.from_iterable(islice(jobs, SAMPLE_JOBS) for jobs in listings)

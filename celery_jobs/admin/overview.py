@@ -7,7 +7,7 @@ from datetime import datetime, timezone
 from typing import Any
 
 from celery_jobs.admin.display import iso
-from celery_jobs.admin.selection import STATES, inspectable
+from celery_jobs.admin.selection import STATES, full_storage
 from celery_jobs.broker import backlog
 from celery_jobs.flow import batches, membership
 from celery_jobs.runtime import Broker, Runtime
@@ -27,14 +27,14 @@ def instant(seconds: float) -> str | None:
 
 def workers(runtime: Runtime) -> list[dict[str, Any]]:
     return [
-        note | {name: instant(note[name]) for name in ("started_at", "seen_at")}
-        for note in heartbeat.workers(_values(runtime))
+        worker | {name: instant(worker[name]) for name in ("started_at", "seen_at")}
+        for worker in heartbeat.workers(_values(runtime))
     ]
 
 
 def queues(runtime: Runtime) -> list[dict[str, Any]]:
     """Beside a stock broker, what waits there counts as ready."""
-    storage, values = inspectable(runtime), _values(runtime)
+    storage, values = full_storage(runtime), _values(runtime)
     now, paused, fleet = values.snapshot(()).now, values.paused(), heartbeat.workers(values)
     counts: defaultdict[str, Counter[str]] = defaultdict(Counter)
     oldest: dict[str, float] = {}

@@ -6,7 +6,7 @@ import re
 from collections import Counter
 from itertools import chain
 
-from celery_jobs.admin.selection import STATES, Progress, inspectable, pages
+from celery_jobs.admin.selection import STATES, Progress, full_storage, pages
 from celery_jobs.encryption import envelope
 from celery_jobs.errors import ConfigurationError, DecryptionError, UnreadableMessage
 from celery_jobs.flow import membership, names
@@ -38,7 +38,7 @@ def rekey(runtime: Runtime, progress: Progress = int) -> dict[str, int]:
 
 class _Pass:
     def __init__(self, runtime: Runtime) -> None:
-        self._storage, self._keyring = inspectable(runtime), runtime.settings.keyring
+        self._storage, self._keyring = full_storage(runtime), runtime.settings.keyring
         self._runtime = runtime
         self.counts: Counter[str] = Counter()
 
@@ -82,12 +82,12 @@ class _Pass:
 
     def _message(self, message: bytes) -> bytes:
         try:
-            wire = Message.unpack(message)
+            unpacked = Message.unpack(message)
         except UnreadableMessage:
             return message
-        if wire.content_type != CONTENT_TYPE:
+        if unpacked.content_type != CONTENT_TYPE:
             return message
-        return message.removesuffix(wire.body) + self._envelope(wire.body)
+        return message.removesuffix(unpacked.body) + self._envelope(unpacked.body)
 
     def _callbacks(self, value: bytes) -> bytes:
         jobs = {when: membership.unpack(fields) for when, fields in json.loads(value).items()}

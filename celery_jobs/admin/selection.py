@@ -25,7 +25,7 @@ _UNITS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
 Progress = Callable[[int], object]
 
 
-def inspectable(runtime: Runtime) -> FullStorage:
+def full_storage(runtime: Runtime) -> FullStorage:
     if isinstance(storage := runtime.storage, FullStorage):
         return storage
     raise ConfigurationError(
@@ -80,7 +80,7 @@ class Selection:
         """The kinds of failure that match, the latest first. Their counts ignore the age."""
         if self.state:
             raise ConfigurationError("state selects among unfinished jobs, not among failed ones")
-        groups = inspectable(runtime).failure_groups()
+        groups = full_storage(runtime).failure_groups()
         for field in _LABELS:
             found = {getattr(group, field) for group in groups}
             names = _matching(getattr(self, field), found | self._known(runtime, field))
@@ -115,7 +115,7 @@ class Selection:
         """By priority, then oldest first. It gives up after `look_at` jobs."""
         if self.error:
             raise ConfigurationError("error selects among failed jobs, not among waiting ones")
-        storage, now = inspectable(runtime), time.time()
+        storage, now = full_storage(runtime), time.time()
         queues = _matching(self.queue, {*storage.queues(), *self._known(runtime, "queue")})
         exact = self._known(runtime, "name")
         only = next(iter(queues)) if len(queues) == 1 else None
@@ -160,7 +160,7 @@ class Selection:
         return counts
 
     def delete(self, runtime: Runtime, progress: Progress = int) -> dict[str, int]:
-        storage = inspectable(runtime)
+        storage = full_storage(runtime)
         if not self and all(
             (job.failed_at or 0) <= self.until for job in islice(runtime.storage.failed(), 1)
         ):
@@ -170,7 +170,7 @@ class Selection:
     def cancel(self, runtime: Runtime, progress: Progress = int) -> dict[str, int]:
         cancelled = 0
         for page in pages(self.unfinished(runtime), progress):
-            control.cancel(runtime, inspectable(runtime), [job.id for job in page])
+            control.cancel(runtime, full_storage(runtime), [job.id for job in page])
             cancelled += len(page)
         return {"cancelled": cancelled}
 

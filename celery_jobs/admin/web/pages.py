@@ -9,7 +9,7 @@ from flask import Blueprint, redirect, render_template, request, url_for
 
 from celery_jobs import parsing
 from celery_jobs.admin import actions, display, overview
-from celery_jobs.admin.selection import FIELDS, STATES, inspectable
+from celery_jobs.admin.selection import FIELDS, STATES, full_storage
 from celery_jobs.admin.web import api
 from celery_jobs.admin.web.requests import flag, parameters, runtime, selection, window
 from celery_jobs.storage import Record
@@ -19,17 +19,17 @@ routes = Blueprint("pages", __name__)
 ROWS = 50
 #: Waiting jobs have no index by name or age, so a page looks at no more than this many.
 MAX_LOOKED_AT = 5000
-_DONE = ("retried", "skipped", "deleted", "cancelled")
+_COUNTS = ("retried", "skipped", "deleted", "cancelled")
 
 
 def _given(*known: str) -> dict[str, str]:
     """A form sends its empty fields too."""
-    return {name: text for name, text in parameters(*known, *_DONE).items() if text.strip()}
+    return {name: text for name, text in parameters(*known, *_COUNTS).items() if text.strip()}
 
 
 @routes.context_processor
-def _notice() -> dict[str, Any]:
-    counts = {name: request.args.get(name, type=int) for name in _DONE}
+def _report() -> dict[str, Any]:
+    counts = {name: request.args.get(name, type=int) for name in _COUNTS}
     return {"done": {name: count for name, count in counts.items() if count is not None}}
 
 
@@ -62,7 +62,7 @@ def _listing(template: str, given: dict[str, str], jobs: Iterable[Record], **val
 def failed() -> Any:
     given = _given(*FIELDS, "offset")
     chosen = selection(given)
-    if chosen.search and inspectable(runtime()).get(chosen.search):
+    if chosen.search and full_storage(runtime()).get(chosen.search):
         return redirect(url_for(".job", id=chosen.search))
     groups = chosen.groups(runtime())
     shown = [one._asdict() | {"latest": overview.instant(one.latest)} for one in groups[:ROWS]]
