@@ -13,7 +13,7 @@ from celery.result import AsyncResult
 
 from celery_jobs.flow.batches import Batch, BatchStatus
 from celery_jobs.listener import Listener
-from celery_jobs.queue import Delay, JobQueue, Queues
+from celery_jobs.queue import Delay, JobOrId, JobQueue, Queues
 from celery_jobs.queued_job import QueuedJob
 from celery_jobs.runtime import current_app
 from celery_jobs.worker.runner import Runner
@@ -88,7 +88,7 @@ def get_batch(id: str) -> BatchStatus | None:
     return _current().get_batch(id)
 
 
-def cancel(id: str) -> bool:
+def cancel(id: JobOrId) -> bool:
     """Keep a job from starting, or from being tried again."""
     return _current().cancel(id)
 
@@ -107,12 +107,13 @@ def failed(queue: str | None = None, name: str | None = None) -> Iterator[Queued
     return _current().failed(queue, name)
 
 
-def retry_failed(id: str, *, alone: bool = False) -> None:
+def retry_failed(id: JobOrId, *, alone: bool = False) -> None:
     """Queue a failed job again, with fresh attempts and its errors kept."""
     _current().retry_failed(id, alone=alone)
 
 
-def delete_failed(id: str) -> None:
+def delete_failed(id: JobOrId) -> None:
+    """Delete a failed job: exactly this `QueuedJob`, or the latest failure of this id."""
     _current().delete_failed(id)
 
 
@@ -131,6 +132,6 @@ def pending(queue: str | None = None) -> Iterator[QueuedJob]:
     return _current().pending(queue)
 
 
-def get(id: str) -> QueuedJob | None:
+def get(id: JobOrId) -> QueuedJob | None:
     """A job that is waiting, running or failed. A completed one is no longer stored."""
     return _current().get(id)

@@ -12,8 +12,7 @@ from celery.result import AsyncResult
 
 from celery_jobs import parsing
 from celery_jobs.broker import backlog
-from celery_jobs.control import cancel
-from celery_jobs.errors import ConfigurationError, JobNotFound, NotListable
+from celery_jobs.errors import ConfigurationError, NotListable
 from celery_jobs.flow import batches
 from celery_jobs.listener import Listener
 from celery_jobs.publish import transactions
@@ -22,15 +21,17 @@ from celery_jobs.queued_job import QueuedJob
 from celery_jobs.replay import replay
 from celery_jobs.runtime import Broker, Runtime, current_app, find_runtime, runtime_of
 from celery_jobs.storage import FullStorage, Record, Storage, require_full
+from celery_jobs.target import Target, delete_failures, parse_id
 from celery_jobs.worker.inline import process
 from celery_jobs.worker.runner import Runner
 
 Delay = float | timedelta | None
 Queues = Iterable[str] | str | None
+JobOrId = QueuedJob | AsyncResult | str
 
 
 class JobQueue:
-    """Get it from `celery_jobs.install(app)`."""
+    """Dispatches, runs and manages one app's jobs. `celery_jobs.install(app)` returns it."""
 
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
@@ -96,7 +97,7 @@ class JobQueue:
         return signature if _app_of(signature) is self.app else self._adopt(signature)
 
     def _adopt(self, signature: Signature) -> Signature:
-        """The same call in this app. `shared_task` and class-form Jobs sign for the current one."""
+        """Rebind a signature to this app: `shared_task` and class-form Jobs use the current one."""
         kwargs = dict(signature.kwargs)
         if signature.subtask_type:
             for part in kwargs.keys() & {"tasks", "header", "body", "task"}:
@@ -150,36 +151,38 @@ class JobQueue:
         name: str | None = None,
         after_commit: Any = None,
     ) -> AbstractContextManager[batches.Batch]:
-        """Each callback gets the batch's id as its first argument, unless it is immutable."""
+        """Track the jobs that the `with` block adds as one.
+
+        Each callback gets the batch's id as its first argument, unless it is immutable.
+        """
         callbacks = {"then": then, "catch": catch, "always": always}
         ours = {when: None if one is None else self._ours(one) for when, one in callbacks.items()}
         return batches.batch(self._runtime, ours, name, after_commit)
 
     def get_batch(self, id: str) -> batches.BatchStatus | None:
-        return batches.get_batch(self._runtime, _job_id(id))
+        return batches.get_batch(self._runtime, parse_id(id))
 
-    def cancel(self, id: str) -> bool:
+    def cancel(self, id: JobOrId) -> bool:
         """Keep a job from starting, or from being tried again. One that is running is not stopped.
 
-        Returns False if no unfinished job has this id. Beside a broker that cannot be listed, the
-        job may yet come from there, and is cancelled if it does so within 30 days.
+        A `QueuedJob` means exactly that job. An id means every unfinished job that has it at this
+        moment. Returns False if there is none.
         """
-        id, storage = _job_id(id), self._listable("cancel")
-        record = storage.get(id)
-        unfinished = bool(record and record.state != "failed")
-        if unfinished or (record is None and self._runtime.broker is Broker.OTHER):
-            cancel(self._runtime, storage, [id])
-        # One that a worker has claimed may not have started yet.
-        if unfinished and (now := storage.get(id)) and now.state == "running":
-            self.app.control.revoke(id)
-        return unfinished
+        target, storage = Target.of(id), self._listable("cancel")
+        if keys := [job.key for job in target.unfinished(storage)]:
+            storage.cancel(keys)
+        return bool(keys)
 
     def pause(self, queue: str) -> None:
         """No job of this queue starts, on any worker, until `resume`. Dispatches still succeed."""
-        require_full(self.storage, "pause()").set_paused(parsing.label("queue", queue), True)
+        self._set_paused(queue, True)
 
     def resume(self, queue: str) -> None:
-        require_full(self.storage, "resume()").set_paused(parsing.label("queue", queue), False)
+        self._set_paused(queue, False)
+
+    def _set_paused(self, queue: str, paused: bool) -> None:
+        storage = require_full(self.storage, "Pausing a queue")
+        storage.set_paused(parsing.label("queue", queue), paused)
 
     def failed(self, queue: str | None = None, name: str | None = None) -> Iterator[QueuedJob]:
         """The failed jobs, newest first."""
@@ -187,19 +190,25 @@ class JobQueue:
         records = self.storage.failed(queue=_filter("queue", queue), name=name)
         return (QueuedJob.of(record, self._runtime) for record in records)
 
-    def retry_failed(self, id: str, *, alone: bool = False) -> None:
+    def retry_failed(self, id: JobOrId, *, alone: bool = False) -> None:
         """Queue a failed job again, with fresh attempts and its errors kept.
 
-        `alone` runs a member of a failed chord without the chord.
+        A `QueuedJob` means exactly that job, and an id its latest failure. `alone` runs a member of
+        a failed chord without the chord.
         """
-        id = _job_id(id)
-        record = next(self.storage.failed(id=id), None)
-        if record is None or not replay([record], self._runtime, alone)[0]:
-            raise _not_found(id)
+        target = Target.of(id)
+        record = target.latest_failure(self.storage)
+        if record is None or not replay([record], self._runtime, alone).retried:
+            raise target.no_failed_job()
 
-    def delete_failed(self, id: str) -> None:
-        if not self.storage.flush(id=_job_id(id)):
-            raise _not_found(_job_id(id))
+    def delete_failed(self, id: JobOrId) -> None:
+        """Delete a failed job: exactly this `QueuedJob`, or the latest failure of this id.
+
+        On a storage with only the core interface, an id deletes all of its failures.
+        """
+        target, storage = Target.of(id), self.storage
+        if not delete_failures(storage, target.failures_to_delete(storage)):
+            raise target.no_failed_job()
 
     def flush_failed(self) -> int:
         """Delete all failed jobs, and return how many."""
@@ -214,12 +223,18 @@ class JobQueue:
         return stored + sum(backlog.counts(runtime, self._broker_queues(queue)).values())
 
     def pending(self, queue: str | None = None) -> Iterator[QueuedJob]:
-        """The waiting jobs, by priority and then oldest first."""
+        """The waiting jobs, by priority and then oldest first.
+
+        Plain tasks are left out while they wait in a broker that cannot be listed, as RabbitMQ.
+        """
         queue, runtime = _filter("queue", queue), self._runtime
-        if self._has_stock_broker:
-            backlog.check_listable(runtime)
+        if self._has_stock_broker and not runtime.has_storage:
+            raise NotListable(
+                "This broker cannot list its messages, and the app has no storage for jobs; "
+                "pending_count() works everywhere"
+            )
         records: Iterable[Record] = self._listable("pending").pending(queue)
-        if self._has_stock_broker:
+        if self._has_stock_broker and runtime.broker is not Broker.OTHER:
             in_broker = backlog.records(runtime, self._broker_queues(queue))
             records = heapq.merge(records, in_broker, key=lambda record: -record.priority)
         return (QueuedJob.of(record, runtime) for record in records)
@@ -231,19 +246,23 @@ class JobQueue:
     def _broker_queues(self, queue: str | None) -> list[str]:
         return self._runtime.known_queues() if queue is None else [queue]
 
-    def get(self, id: str) -> QueuedJob | None:
-        """A job that is waiting, running or failed. A completed one is no longer stored."""
-        id, storage = _job_id(id), self.storage
-        record = None if isinstance(storage, FullStorage) else next(storage.failed(id=id), None)
-        record = record or self._listable("get").get(id)
+    def get(self, id: JobOrId) -> QueuedJob | None:
+        """A job that is waiting, running or failed. A completed one is no longer stored.
+
+        For a `QueuedJob`, that same job as it is now. For an id, the last job dispatched with it.
+        """
+        target, storage = Target.of(id), self.storage
+        record = None if isinstance(storage, FullStorage) else target.latest_failure(storage)
+        record = record or target.latest(self._listable("get"))
         return record and QueuedJob.of(record, self._runtime)
 
     def _listable(self, method: str) -> FullStorage:
         if isinstance(storage := self.storage, FullStorage):
             return storage
         raise NotListable(
-            f"{method}() needs a FullStorage storage, which {type(storage).__name__} is not; "
-            "pending_count() and failed() work on every storage"
+            f"{method}() needs SQLite, PostgreSQL or Redis as the storage; "
+            f"{type(storage).__name__} has only the core interface, on which pending_count() and "
+            "failed() work"
         )
 
 
@@ -258,13 +277,3 @@ def _queues(value: Queues) -> list[str] | None:
 
 def _filter(what: str, value: Any) -> str | None:
     return None if value is None else parsing.label(what, value)
-
-
-def _job_id(value: Any) -> str:
-    """Takes an id, or anything that has one."""
-    value = getattr(value, "id", value)
-    return parsing.label("The job id", value if value is None else str(value))
-
-
-def _not_found(id: str) -> JobNotFound:
-    return JobNotFound(f"No failed job has the id {id!r}; it may have been retried or deleted")

@@ -15,8 +15,12 @@ from celery_jobs.storage import Record
 
 @dataclass(frozen=True)
 class QueuedJob:
-    """Its payload and errors are decrypted when they are first read, and never shown by `repr`."""
+    """A job as it was when read. Its payload and errors are decrypted on use, never by `repr`."""
 
+    #: The job's identity in the storage. None for one that was not read from there, such as a
+    #: plain task in its broker.
+    key: int | None
+    #: The task id, which several jobs may share.
     id: str
     name: str
     queue: str
@@ -39,19 +43,23 @@ class QueuedJob:
         elif state == "scheduled" and available_at <= datetime.now(timezone.utc):
             state = "ready"
         return cls(
-            *record[1:5],
-            state,
-            record.attempts,
-            _instant(record.created_at),
-            available_at,
-            None if record.failed_at is None else _instant(record.failed_at),
-            record,
-            runtime,
+            key=record.key or None,
+            id=record.id,
+            name=record.name,
+            queue=record.queue,
+            priority=record.priority,
+            state=state,
+            attempts=record.attempts,
+            created_at=_instant(record.created_at),
+            available_at=available_at,
+            failed_at=None if record.failed_at is None else _instant(record.failed_at),
+            _record=record,
+            _runtime=runtime,
         )
 
     @classmethod
     def in_hand(cls, record: Record, runtime: Runtime, args: Any, kwargs: Any) -> "QueuedJob":
-        """For a worker, which has the arguments and may not have the message."""
+        """Describe a running job from its decoded arguments, as its record may have no message."""
         job = cls.of(record, runtime)
         if args is not None:
             vars(job)["_payload"] = args, kwargs, {}
@@ -86,7 +94,7 @@ class QueuedJob:
 
     @property
     def kwargs(self) -> dict[str, Any] | None:
-        """None as for `args`."""
+        """None where this process cannot read the payload."""
         return self._payload and dict(self._payload[1])
 
     @cached_property

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from celery import states
 from celery.backends.base import DisabledBackend
@@ -15,12 +15,21 @@ from celery_jobs.runtime import Runtime
 from celery_jobs.storage import Record
 
 
+class Replayed(NamedTuple):
+    """A job that someone else has retried or deleted meanwhile is in neither count."""
+
+    retried: int
+    #: Members of a chord that has failed.
+    skipped: int
+
+
 def replay(
     records: Sequence[Record], runtime: Runtime, alone: bool, *, skip_chords: bool = False
-) -> tuple[int, int]:
-    """Return how many were retried, and how many were skipped as members of a failed chord.
+) -> Replayed:
+    """Retry these failed jobs, and clear the results that their failures stored.
 
-    A job that someone else has retried or deleted meanwhile is in neither count.
+    A member of a failed chord raises `ChordFailed`, unless `alone` runs it without the chord or
+    `skip_chords` leaves it failed.
     """
     fresh = []
     results: defaultdict[Any, list[str]] = defaultdict(list)
@@ -35,18 +44,18 @@ def replay(
         else:
             fresh.append(record._replace(message=message))
             results[backend] += ids
-    # First, or a quick worker's new result could be the one that is cleared.
+    # Clear results before the retry, or a quick worker's new result could be the one cleared.
     for backend, ids in results.items():
         _forget_failures(backend, ids)
     retried = runtime.storage.retry(fresh) if fresh else 0
     runtime.wake_runners()
-    return retried, len(records) - len(fresh)
+    return Replayed(retried, len(records) - len(fresh))
 
 
 def _prepare_retry(
     record: Record, runtime: Runtime, backend: Any, alone: bool
 ) -> tuple[bytes, list[str]]:
-    """Its message for the retry, and the ids of the results that its failure has set."""
+    """Return the message to retry with, and the ids of the results that the failure stored."""
     try:
         unpacked = Message.unpack(record.message)
     except UnreadableMessage:  # Perhaps a newer release wrote it, and a newer worker can run it.
@@ -82,7 +91,7 @@ def _forget_failures(backend: Any, ids: list[str]) -> None:
 def _chord_has_failed(
     job: Record, unpacked: Message, canvas: dict[str, Any] | None, backend: Any
 ) -> bool:
-    # A message that was refused never ran, so its chord has not heard of it.
+    # A message that was refused never ran, so it has not failed its chord.
     ran = job.attempts > 0
     if canvas is None:
         return ran and bool(unpacked.headers.get("group"))
@@ -92,7 +101,7 @@ def _chord_has_failed(
 
 
 def _later_ids(steps: Any) -> Iterator[str]:
-    """Celery marks the rest of a chain as failed too."""
+    """Yield the ids of a chain's remaining steps, which Celery marks as failed too."""
     for step in steps:
         if task_id := (step.get("options") or {}).get("task_id"):
             yield task_id

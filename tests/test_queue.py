@@ -44,6 +44,11 @@ def test_pending_is_by_priority_then_age(site):
     assert (celery_jobs.pending_count(), celery_jobs.pending_count("y")) == (4, 2)
 
 
+def test_jobs_are_listed_beside_any_broker(beside):
+    result = dispatch(Act.s("job"), delay=60)
+    assert [job.id for job in beside.jobs.pending()] == [result.id]
+
+
 def test_failed_jobs_filter_delete_and_flush(site):
     first = dispatch(Once.s("1", "raise"))
     dispatch(plain.s("2", "raise"))
@@ -129,7 +134,9 @@ def test_results_groups_and_chords_need_no_other_server(anywhere):
 def test_a_chord_member_that_runs_twice_counts_once(site):
     result = dispatch(chord([echo.s(1), echo.s(2).set(countdown=0.5)], note.s()))
     first = next(site.jobs.storage.pending())
-    again = celery_jobs.storage.NewJob(*first[1:5], first.message)
+    again = celery_jobs.storage.NewJob(
+        first.id, first.name, first.queue, first.priority, first.message
+    )
     site.jobs.storage.push([again])
     assert (site.jobs.process(), site.lines("end")) == (2, [])
     site.until(site.jobs.process)

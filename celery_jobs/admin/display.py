@@ -4,17 +4,18 @@ from datetime import datetime
 from typing import Any
 
 from celery_jobs import attempt_errors
+from celery_jobs.admin.actions import keys_with_id
 from celery_jobs.admin.selection import full_storage
 from celery_jobs.encryption.formats import INERT
 from celery_jobs.encryption.keys import Keyring
 from celery_jobs.encryption.redaction import HIDDEN
 from celery_jobs.errors import JobNotFound, UnreadableMessage
 from celery_jobs.message import Message
-from celery_jobs.parsing import label
 from celery_jobs.plugin import CONTENT_TYPE
 from celery_jobs.queued_job import QueuedJob
 from celery_jobs.runtime import Runtime
 from celery_jobs.storage import Record
+from celery_jobs.target import Target
 
 MAX_ARGUMENT_CHARACTERS = 20_000
 _NO_KEYS = Keyring([])
@@ -23,9 +24,9 @@ _UNITS = ((86_400, "d"), (3600, "h"), (60, "min"), (1, "s"))
 
 def summary(record: Record, runtime: Runtime, reveal: bool = False) -> dict[str, Any]:
     job = QueuedJob.of(record, runtime)
-    fields = ("id", "name", "queue", "priority", "state", "attempts", "max_attempts")
+    fields = ("key", "id", "name", "queue", "priority", "state", "attempts", "max_attempts")
     last = attempt_errors.last(record.errors)
-    error = next(attempt_errors.read(last, record.id, _keys(runtime, reveal)), None)
+    error = next(attempt_errors.read(last, record.id, _keyring(runtime, reveal)), None)
     return {
         **{name: getattr(job, name) for name in fields},
         **{name: iso(getattr(job, name)) for name in ("created_at", "available_at", "failed_at")},
@@ -33,17 +34,24 @@ def summary(record: Record, runtime: Runtime, reveal: bool = False) -> dict[str,
     }
 
 
-def details(id: str, runtime: Runtime, reveal: bool) -> dict[str, Any]:
-    if (record := full_storage(runtime).get(id := label("The job id", id))) is None:
-        raise JobNotFound(f"No stored job has the id {id!r}; a completed job is not kept")
+def details(target: Target, runtime: Runtime, reveal: bool) -> dict[str, Any]:
+    """Return a job's summary, arguments and errors, and the keys of other jobs with its id."""
+    if (record := target.latest(full_storage(runtime))) is None:
+        raise JobNotFound(f"No stored job has {target}; a completed job is not kept")
+    others = [key for key in keys_with_id(runtime, record.id) if key != record.key]
     errors = [
         {**vars(error), "time": iso(error.time)}
-        for error in attempt_errors.read(record.errors, id, _keys(runtime, reveal))
+        for error in attempt_errors.read(record.errors, record.id, _keyring(runtime, reveal))
     ]
-    return summary(record, runtime, reveal) | _payload(record, runtime, reveal) | {"errors": errors}
+    return {
+        **summary(record, runtime, reveal),
+        **_payload(record, runtime, reveal),
+        "errors": errors,
+        "other_keys": others,
+    }
 
 
-def _keys(runtime: Runtime, reveal: bool) -> Keyring:
+def _keyring(runtime: Runtime, reveal: bool) -> Keyring:
     return runtime.settings.keyring if reveal else _NO_KEYS
 
 

@@ -21,7 +21,7 @@ class Finding(NamedTuple):
 
 
 def examine(runtime: Runtime) -> Iterator[Finding]:
-    """It ends at the first check that cannot be carried out."""
+    """Yield the findings of each check, and stop at the first that cannot be carried out."""
     for check in (_settings, _storage, _keys, _queues):
         try:
             yield from check(runtime)

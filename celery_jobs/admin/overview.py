@@ -11,14 +11,9 @@ from celery_jobs.admin.selection import STATES, full_storage
 from celery_jobs.broker import backlog
 from celery_jobs.flow import batches, membership
 from celery_jobs.runtime import Broker, Runtime
-from celery_jobs.storage import FullStorage, require_full
 from celery_jobs.worker import heartbeat, stats
 
 NO_WORKER = "no worker serves this queue"
-
-
-def _values(runtime: Runtime) -> FullStorage:
-    return require_full(runtime.storage, "The overview")
 
 
 def instant(seconds: float) -> str | None:
@@ -28,20 +23,20 @@ def instant(seconds: float) -> str | None:
 def workers(runtime: Runtime) -> list[dict[str, Any]]:
     return [
         worker | {name: instant(worker[name]) for name in ("started_at", "seen_at")}
-        for worker in heartbeat.workers(_values(runtime))
+        for worker in heartbeat.workers(full_storage(runtime))
     ]
 
 
 def queues(runtime: Runtime) -> list[dict[str, Any]]:
-    """Beside a stock broker, what waits there counts as ready."""
-    storage, values = full_storage(runtime), _values(runtime)
-    now, paused, fleet = values.snapshot(()).now, values.paused(), heartbeat.workers(values)
+    """Return a row of counts for each queue. Messages in a stock broker count as ready."""
+    storage = full_storage(runtime)
+    now, paused, fleet = storage.snapshot(()).now, storage.paused(), heartbeat.workers(storage)
     counts: defaultdict[str, Counter[str]] = defaultdict(Counter)
     oldest: dict[str, float] = {}
-    for queue, state, jobs, since in storage.queue_counts():
-        counts[queue][state] += jobs
-        if state != "running" and since <= now:
-            oldest[queue] = max(oldest.get(queue, 0), round(now - since, 3))
+    for count in storage.queue_counts():
+        counts[count.queue][count.state] += count.jobs
+        if count.state != "running" and count.since <= now:
+            oldest[count.queue] = max(oldest.get(count.queue, 0), round(now - count.since, 3))
     for group in storage.failure_groups():
         counts[group.queue]["failed"] += group.jobs
     served = Counter(queue for worker in fleet for queue in worker["queues"])
@@ -75,14 +70,14 @@ def _reasons(queue: dict[str, Any]) -> list[str]:
 
 
 def totals(runtime: Runtime) -> dict[str, dict[str, float]]:
-    return stats.totals(_values(runtime))
+    return stats.totals(full_storage(runtime))
 
 
 def timeline(runtime: Runtime, minutes: int, points: int = 60) -> list[dict[str, Any]]:
     """The figures of all queues in equal stretches of time, oldest first."""
     now, step = time.time() // 60 * 60, max(1, minutes // points)
     starts = [now - 60 * back for back in reversed(range(step * points))]
-    values = _values(runtime).get_values([stats.minute_name(start) for start in starts])
+    values = full_storage(runtime).get_values([stats.minute_name(start) for start in starts])
     rows = []
     for first in range(0, len(starts), step):
         sums: defaultdict[str, float] = defaultdict(int)
@@ -97,8 +92,8 @@ def timeline(runtime: Runtime, minutes: int, points: int = 60) -> list[dict[str,
 
 
 def recent_batches(runtime: Runtime, limit: int, hours: int = 48) -> list[dict[str, Any]]:
-    """Newest first, to the hour."""
-    storage = _values(runtime)
+    """Return up to `limit` batches that were made in the last `hours`, newest first."""
+    storage = full_storage(runtime)
     ids: list[str] = []
     for back in range(hours):
         if len(ids) < limit:

@@ -13,7 +13,7 @@ from celery_jobs.flow import membership, names
 from celery_jobs.message import Message
 from celery_jobs.plugin import CONTENT_TYPE
 from celery_jobs.runtime import Runtime
-from celery_jobs.storage import Change, Record, require_full
+from celery_jobs.storage import Change, Record
 
 #: A job can move from one listing to another during a pass, so the last pass has to find nothing.
 MAX_PASSES = 4
@@ -22,7 +22,10 @@ _SEALED = re.compile(base64.b64encode(envelope.PREFIX) + rb"[A-Za-z0-9+/]{64,}={
 
 
 def rekey(runtime: Runtime, progress: Progress = int) -> dict[str, int]:
-    """`busy` items kept running or changing; `unreadable` ones need a key that is not set."""
+    """Encrypt jobs, results and batch callbacks with the first key, and return counts of them.
+
+    `busy` items kept running or changing; `unreadable` ones need a key that is not set.
+    """
     if not runtime.settings.keyring:
         raise ConfigurationError("No key is set; set QUEUE_KEY to the new key, a comma and the old")
     rewritten = 0
@@ -37,22 +40,23 @@ def rekey(runtime: Runtime, progress: Progress = int) -> dict[str, int]:
 
 
 class _Pass:
+    """One sweep over everything that is stored encrypted."""
+
     def __init__(self, runtime: Runtime) -> None:
         self._storage, self._keyring = full_storage(runtime), runtime.settings.keyring
-        self._runtime = runtime
         self.counts: Counter[str] = Counter()
 
     def jobs(self, progress: Progress) -> None:
-        everything = chain(self._storage.pending(None, STATES), self._runtime.storage.failed())
+        everything = chain(self._storage.pending(None, STATES), self._storage.failed())
         for page in pages(everything, progress):
             pairs = [(job, new) for job in page if (new := self._job(job)) != job]
             changed = self._storage.rewrite(pairs) if pairs else 0
             self.counts.update(rewritten=changed, busy=len(pairs) - changed)
 
     def values(self) -> None:
-        storage = require_full(self._storage, "rekey")
+        storage = self._storage
         if storage.get_values([names.SALT_CELL])[0]:
-            names.load_salt(storage, self._keyring)  # Which seals it under every key.
+            names.load_salt(storage, self._keyring)  # Loading encrypts it under every key.
         for prefix, reseal in (("celery-task", self._text), ("batch-callbacks:", self._callbacks)):
             for name, value, ttl in self._storage.scan_values(prefix):
                 if (new := reseal(value)) != value:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from itertools import islice
 
-from celery_jobs import attempt_errors, control, parsing
+from celery_jobs import attempt_errors, parsing
 from celery_jobs.errors import ConfigurationError
 from celery_jobs.replay import replay
 from celery_jobs.runtime import Runtime
@@ -20,23 +20,20 @@ from celery_jobs.worker import stats
 FIELDS = ("queue", "name", "error", "search", "state", "older_than", "newer_than")
 STATES: tuple[State, ...] = (*WAITING, "running")
 _LABELS = ("queue", "name", "error")
+_AGES = ("older_than", "newer_than")
 _UNITS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
 
 Progress = Callable[[int], object]
 
 
 def full_storage(runtime: Runtime) -> FullStorage:
-    if isinstance(storage := runtime.storage, FullStorage):
-        return storage
-    raise ConfigurationError(
-        f"The command line and the dashboard need an FullStorage storage, which "
-        f"{type(storage).__name__} is not; use SQLite, PostgreSQL or Redis"
-    )
+    """Return the storage, or raise `ConfigurationError` if it has only the core interface."""
+    return require_full(runtime.storage, "This command or page")
 
 
 @dataclass(frozen=True)
 class Selection:
-    """Names match whole, in any letter case, and `*` stands for any text."""
+    """Filters on jobs. Names match whole, in any letter case, and `*` stands for any text."""
 
     queue: str | None = None
     name: str | None = None
@@ -48,14 +45,14 @@ class Selection:
     #: Seconds since it failed or, for an unfinished job, since its dispatch.
     older_than: float | None = None
     newer_than: float | None = None
-    #: By the storage's clock. It leaves out what came after someone was asked to confirm.
+    #: When the operator was asked to confirm, by the storage's clock. Later jobs are left out.
     until: float = math.inf
 
     @classmethod
     def parse(cls, **given: str | None) -> "Selection":
-        """An empty value is an error: from an unset shell variable, it would select everything."""
+        """Read typed filters. An empty one, as from an unset shell variable, is an error."""
         text = {key: parsing.label(key, value) for key, value in given.items() if value is not None}
-        ages = {key: _age(key, text.pop(key)) for key in FIELDS[-2:] if key in text}
+        ages = {key: _age(key, text.pop(key)) for key in _AGES if key in text}
         state = text.pop("state", "").lower()
         if state and state not in STATES:
             raise ConfigurationError(f"state is {state!r}; use one of {', '.join(STATES)}")
@@ -65,7 +62,7 @@ class Selection:
         return self != Selection(until=self.until)
 
     def as_of_now(self, runtime: Runtime) -> "Selection":
-        return replace(self, until=require_full(runtime.storage, "This").snapshot(()).now)
+        return replace(self, until=full_storage(runtime).snapshot(()).now)
 
     def count_failed(self, runtime: Runtime) -> int:
         if self.has_age:
@@ -86,20 +83,22 @@ class Selection:
             names = _matching(getattr(self, field), found | self._known(runtime, field))
             groups = [group for group in groups if getattr(group, field) in names]
         since = 0 if self.newer_than is None else time.time() - self.newer_than
-        groups = [group for group in groups if self._mentions(*group[:3]) and group.latest >= since]
+        groups = [
+            group for group in groups if self._mentions(*_kind(group)) and group.latest >= since
+        ]
         return sorted(groups, key=lambda group: -group.latest)
 
     def failed(
         self, runtime: Runtime, groups: Sequence[FailureGroup] | None = None
     ) -> Iterator[Record]:
-        """The latest failure first."""
+        """Iterate over the failed jobs that match, the latest failure first."""
         if groups is None:
             groups = self.groups(runtime) if self else None
         jobs = runtime.storage.failed() if groups is None else self._of_groups(runtime, groups)
         return (job for job in jobs if (job.failed_at or 0) <= self.until)
 
     def _of_groups(self, runtime: Runtime, groups: Sequence[FailureGroup]) -> Iterator[Record]:
-        kinds, now = {group[:3] for group in groups}, time.time()
+        kinds, now = {_kind(group) for group in groups}, time.time()
         values = {field: {getattr(group, field) for group in groups} for field in _LABELS}
         shared = {field: found.pop() for field, found in values.items() if len(found) == 1}
         for job in runtime.storage.failed(**shared) if kinds else ():
@@ -112,7 +111,7 @@ class Selection:
                 yield job
 
     def unfinished(self, runtime: Runtime, look_at: int | None = None) -> Iterator[Record]:
-        """By priority, then oldest first. It gives up after `look_at` jobs."""
+        """Iterate over the matches among the first `look_at` jobs, by priority and then age."""
         if self.error:
             raise ConfigurationError("error selects among failed jobs, not among waiting ones")
         storage, now = full_storage(runtime), time.time()
@@ -131,13 +130,16 @@ class Selection:
         )
 
     def _known(self, runtime: Runtime, field: str) -> set[str]:
-        """The filter, if it is an exact name though no job has it now. Or a repeated delete would
-        go on to the name's other spellings."""
+        """Return the filter's value if it is exactly the name of a known queue or task.
+
+        Such a name matches only itself, even when no job has it. Otherwise, repeating a delete of
+        the queue "mail" would go on to delete the jobs of "Mail".
+        """
         if (wanted := getattr(self, field)) is None or field == "error":
             return set()
         if field == "name":
             return {wanted}.intersection(runtime.tasks)
-        served = stats.totals(require_full(runtime.storage, "This"))
+        served = stats.totals(full_storage(runtime))
         return {wanted}.intersection([*runtime.known_queues(), *served])
 
     def _mentions(self, *labels: str) -> bool:
@@ -151,12 +153,12 @@ class Selection:
     def retry(
         self, runtime: Runtime, alone: bool = False, progress: Progress = int
     ) -> dict[str, int]:
-        """`skipped` are members of a chord that has failed."""
+        """Retry the matches. Members of a chord that has failed are counted as `skipped`."""
         counts = {"retried": 0, "skipped": 0}
         for page in pages(self.failed(runtime), progress):
-            retried, skipped = replay(page, runtime, alone, skip_chords=True)
-            counts["retried"] += retried
-            counts["skipped"] += skipped
+            replayed = replay(page, runtime, alone, skip_chords=True)
+            counts["retried"] += replayed.retried
+            counts["skipped"] += replayed.skipped
         return counts
 
     def delete(self, runtime: Runtime, progress: Progress = int) -> dict[str, int]:
@@ -170,9 +172,13 @@ class Selection:
     def cancel(self, runtime: Runtime, progress: Progress = int) -> dict[str, int]:
         cancelled = 0
         for page in pages(self.unfinished(runtime), progress):
-            control.cancel(runtime, full_storage(runtime), [job.id for job in page])
+            full_storage(runtime).cancel([job.key for job in page])
             cancelled += len(page)
         return {"cancelled": cancelled}
+
+
+def _kind(group: FailureGroup) -> tuple[str, str, str]:
+    return group.queue, group.name, group.error
 
 
 def error_type(job: Record) -> str:
@@ -183,6 +189,7 @@ def error_type(job: Record) -> str:
 
 
 def pages(jobs: Iterable[Record], progress: Progress) -> Iterator[list[Record]]:
+    """Split jobs into lists of bounded length and size, and report each once it is handled."""
     page, size = [], 0
     for job in jobs:
         page.append(job)

@@ -1,9 +1,31 @@
+import json
+from types import SimpleNamespace
+
 import pytest
+from click.testing import CliRunner
 
 from celery_jobs import dispatch
+from celery_jobs.admin.cli.main import jobs as command
+from celery_jobs.admin.web import app
+from celery_jobs.runtime import runtime_of
 from tests.support.shop import Act
 
 MARKUP = "<img src=x onerror=alert(1)>\x1b[2J"
+TOKEN = "t" * 20
+
+
+def cli(site, *arguments, code=0, input=None):
+    """Run `celery jobs …` in this process. With `code=None`, any exit code will do."""
+    context = SimpleNamespace(app=site.app)
+    result = CliRunner().invoke(command, arguments, input, obj=context, catch_exceptions=False)
+    assert code in (None, result.exit_code), result.output
+    return json.loads(result.stdout) if "--json" in arguments else result.output
+
+
+def http_client(site):
+    client = app.create(runtime_of(site.app), TOKEN).test_client()
+    client.environ_base["HTTP_AUTHORIZATION"] = f"Bearer {TOKEN}"
+    return client
 
 
 def fail(site, label, how="raise", **options):

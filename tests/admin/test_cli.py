@@ -1,25 +1,14 @@
-import json
 import os
 import pickle
-from types import SimpleNamespace
 
 import pytest
-from click.testing import CliRunner
 
 from celery_jobs import dispatch
-from celery_jobs.admin.cli.main import jobs as command
 from celery_jobs.testing import helpers
-from tests.admin.conftest import MARKUP
+from tests.admin.conftest import MARKUP, cli
 from tests.support.servers import Redis, free_port
 from tests.support.shop import Act, Once
 from tests.support.site import KEY_A, KEY_B, Site
-
-
-def cli(site, *arguments, code=0, input=None):
-    context = SimpleNamespace(app=site.app)
-    result = CliRunner().invoke(command, arguments, input, obj=context, catch_exceptions=False)
-    assert result.exit_code == code, result.output
-    return json.loads(result.stdout) if "--json" in arguments else result.output
 
 
 def ids(site, *arguments):
@@ -109,6 +98,12 @@ def test_retry_delete_cancel_and_process(trouble):
         (["delete", "nope"], "No failed job has the id 'nope'"),
         (["cancel", "no\x1bpe"], "printable"),
         (["cancel", "nope"], "No unfinished job"),
+        (["show"], "by its id or its key"),
+        (["show", "--key", "999"], "No stored job has the key 999"),
+        (["delete", "--key", "", "--yes"], "key is ''"),
+        (["cancel", "--key", "9" * 19], "use the whole number"),
+        (["retry", "--key", "1", "--all"], "Say which jobs"),
+        (["retry", "a", "b", "--key", "1"], "Say which jobs"),
         (["retry"], "Say which jobs"),
         (["delete", "--all", "--queue", "mail", "--yes"], "Say which jobs"),
         (["delete", "--queue", "", "--yes"], "queue is ''"),

@@ -11,18 +11,14 @@ from celery_jobs import ConfigurationError, dispatch
 from celery_jobs.admin.web import app
 from celery_jobs.runtime import runtime_of
 from celery_jobs.web import django_urls
-from tests.admin.conftest import fail
+from tests.admin.conftest import TOKEN, fail, http_client
 from tests.support.servers import free_port
 from tests.support.shop import Act
-
-TOKEN = "t" * 20
 
 
 @pytest.fixture
 def client(trouble):
-    client = app.create(runtime_of(trouble.app), TOKEN).test_client()
-    client.environ_base["HTTP_AUTHORIZATION"] = f"Bearer {TOKEN}"
-    return client
+    return http_client(trouble)
 
 
 def test_every_route_needs_the_token(trouble):
@@ -87,6 +83,11 @@ def test_listings_and_changes(trouble, client):
         ("POST /api/retry/nope", 404),
         ("POST /api/batches/nope/cancel", 404),
         ("POST /api/delete", 400),
+        ("POST /api/delete?key=", 400),
+        ("POST /api/delete?key=1&all=1", 400),
+        ("POST /api/delete?key=1.0", 400),
+        ("GET /api/jobs", 400),
+        ("GET /api/jobs?key=9223372036854775807", 404),
         ("POST /api/delete?all=1&qeue=mail", 400),
         ("POST /api/delete?queue=", 400),
         ("GET /api/failed?limit=1000000", 400),

@@ -3,82 +3,36 @@
 import json
 import os
 import secrets
-from collections.abc import Callable, Iterable, Sequence
-from functools import wraps
+from collections.abc import Iterable, Sequence
 from itertools import islice
 from typing import Any
 
 import click
 
 from celery_jobs.admin import display, doctor, overview, rekey
-from celery_jobs.admin.actions import cancel_one, set_paused
+from celery_jobs.admin.actions import PAST_TENSE, Plan, set_paused
 from celery_jobs.admin.cli import output
-from celery_jobs.admin.selection import FIELDS, Selection
+from celery_jobs.admin.cli.options import (
+    FAILED,
+    TABLE_ROWS,
+    WAITING,
+    as_json,
+    command,
+    everything,
+    group,
+    ids,
+    keys,
+    limit,
+    reveal,
+    yes,
+)
+from celery_jobs.admin.selection import Selection
 from celery_jobs.broker import backlog
 from celery_jobs.errors import ConfigurationError, JobNotFound
 from celery_jobs.queue import JobQueue
-from celery_jobs.runtime import Broker, Runtime, find_runtime
+from celery_jobs.runtime import Broker, Runtime
 from celery_jobs.storage import Record
-
-TABLE_ROWS = 50
-Function = Callable[..., None]
-group = click.Group()
-
-_HELP = {
-    "queue": "The queue.",
-    "name": "The job's name; * stands for any text.",
-    "error": "The type of the last error, such as TimeoutError.",
-    "search": "Part of the queue, the name or the error's type.",
-    "state": "ready, scheduled, blocked or running.",
-    "older_than": "An age such as 15m, 2h or 7d.",
-    "newer_than": "An age such as 15m, 2h or 7d.",
-}
-as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
-reveal = click.option("--reveal", is_flag=True, help="Decrypt arguments and error text.")
-yes = click.option("--yes", "-y", is_flag=True, help="Do not ask first.")
-ids = click.argument("ids", nargs=-1, metavar="[ID]...")
-everything = click.option("--all", "everything", is_flag=True, help="All of them.")
-limit = click.option(
-    "--limit", type=click.IntRange(1), help=f"At most this many [{TABLE_ROWS}; with --json, all]."
-)
-
-
-def command(name: str, *options: Callable[[Function], Function]) -> Callable[[Function], Function]:
-    """The function gets the app's runtime first."""
-
-    def register(function: Function) -> Function:
-        @wraps(function)
-        def run(**values: Any) -> None:
-            app = click.get_current_context().obj.app
-            if (runtime := find_runtime(app)) is None:
-                raise ConfigurationError(
-                    "This needs an app that calls celery_jobs.install(app); name it, as in "
-                    f"celery -A myproject jobs {name}"
-                )
-            app.loader.import_default_modules()
-            if "search" in values:
-                given = {field: values.pop(field, None) for field in FIELDS}
-                values["chosen"] = Selection.parse(**given)
-            function(runtime, **values)
-
-        decorated: Function = run
-        for option in reversed(options):
-            decorated = option(decorated)
-        group.command(name)(decorated)
-        return function
-
-    return register
-
-
-def filters(but: str) -> list[Any]:
-    return [
-        click.option(f"--{field.replace('_', '-')}", help=_HELP[field])
-        for field in FIELDS
-        if field != but
-    ]
-
-
-FAILED, WAITING = filters("state"), filters("error")
+from celery_jobs.target import Target
 
 
 @command("status", as_json)
@@ -105,7 +59,8 @@ def _listing(
     columns = ("id", "name", "queue", *["state", "priority"] * (when != "failed_at"), "attempts")
     output.table(
         (
-            {name: row[name] for name in columns}
+            {"key": str(row["key"])}  # As text, or it would get thousands separators.
+            | {name: row[name] for name in columns}
             | {when.removesuffix("_at"): display.relative(row[when]), "error": row["error"]}
             for row in islice(rows, limit or TABLE_ROWS)
         ),
@@ -128,6 +83,7 @@ def failed(runtime: Runtime, chosen: Selection, **how: Any) -> None:
 
 
 def _mention_the_broker(runtime: Runtime, consequence: str) -> int:
+    """Warn of messages in a stock broker, such as plain tasks, and return how many there are."""
     if runtime.broker is Broker.STORAGE:
         return 0
     if waiting := sum(backlog.counts(runtime, runtime.known_queues()).values()):
@@ -135,13 +91,19 @@ def _mention_the_broker(runtime: Runtime, consequence: str) -> int:
     return waiting
 
 
-@command("show", click.argument("id"), reveal, as_json)
-def show(runtime: Runtime, id: str, reveal: bool, as_json: bool) -> None:
+@command(
+    "show",
+    click.argument("id", required=False),
+    click.option("--key", metavar="KEY", help="Exactly this job."),
+    reveal,
+    as_json,
+)
+def show(runtime: Runtime, id: str | None, key: str | None, reveal: bool, as_json: bool) -> None:
     """Show one job, with the traceback of each attempt."""
-    job = display.details(id, runtime, reveal)
+    job = display.details(Target.parse(id, key), runtime, reveal)
     if as_json:
         return click.echo(json.dumps(job, indent=2))
-    errors = job.pop("errors")
+    errors, others = job.pop("errors"), job.pop("other_keys")
     for name, value in job.items():
         if value is not None:
             click.echo(f"{name.replace('_', ' '):13} {output.plain(value)}")
@@ -149,22 +111,44 @@ def show(runtime: Runtime, id: str, reveal: bool, as_json: bool) -> None:
         click.echo(output.plain("\nError {} at {time}: {type}".format(number, **error), "\n"))
         for line in (error["traceback"] or error["message"]).splitlines():
             click.echo(f"  {output.plain(line)}")
+    if others:
+        latest = "" if key else ", and this is the latest"
+        listed = ", ".join(map(str, others[-TABLE_ROWS:]))
+        click.echo(f"\n{len(others) + 1:,} jobs share this id{latest}. Other keys: {listed}")
     hidden = job["encrypted"] and not reveal
     return click.echo("\nAdd --reveal to decrypt it.", err=True) if hidden else None
 
 
-def _check_target(ids: Sequence[str], chosen: Selection, everything: bool) -> None:
-    if bool(ids) + bool(chosen) + everything != 1:
-        raise ConfigurationError("Say which jobs in one way: by id, by filters, or with --all")
+def _targets(
+    ids: Sequence[str], keys: Sequence[str], chosen: Selection, everything: bool
+) -> list[Target]:
+    """Return the jobs that are named one by one: none, if filters or --all select them."""
+    if bool(ids or keys) + bool(chosen) + everything != 1 or (keys and len(ids) > 1):
+        raise ConfigurationError(
+            "Say which jobs in one way: by id, with --key, by filters, or with --all"
+        )
+    named = [Target.parse(ids[0] if ids else None, key) for key in keys]
+    return list(dict.fromkeys(named or [Target.parse(id, None) for id in ids]))
 
 
-def _each(ids: Sequence[str], action: Callable[[str], object], done: str) -> None:
-    """An unknown id does not keep the others from being done."""
-    unknown = []
-    for id in dict.fromkeys(ids):
+def _act_on_each(
+    runtime: Runtime, action: str, targets: list[Target], *, alone: bool = False, yes: bool = True
+) -> None:
+    """Apply the action to the targets that exist, and then report those that do not."""
+    plans, unknown = [], []
+    for target in targets:
         try:
-            action(id)
-            click.echo(f"{done} {output.plain(id.strip())}")
+            plans.append(plan := Plan.make(runtime, action, target))
+            if plan.note:
+                click.echo(output.plain(plan.note))
+        except JobNotFound as error:
+            unknown.append(str(error))
+    _confirm(yes, action.title(), sum(len(plan.jobs) for plan in plans))
+    for plan in plans:
+        try:
+            plan.apply(alone)
+            for job in plan.jobs:
+                click.echo(f"{PAST_TENSE[action].title()} {output.plain(job.id)} (key {job.key})")
         except JobNotFound as error:
             unknown.append(str(error))
     if unknown:
@@ -179,18 +163,22 @@ def _confirm(yes: bool, verb: str, jobs: int) -> None:
 @command(
     "retry",
     ids,
+    keys,
     *FAILED,
     everything,
     click.option("--alone", is_flag=True, help="Run members of a failed chord without it."),
 )
 def retry(
-    runtime: Runtime, ids: list[str], chosen: Selection, everything: bool, alone: bool
+    runtime: Runtime,
+    ids: list[str],
+    keys: list[str],
+    chosen: Selection,
+    everything: bool,
+    alone: bool,
 ) -> None:
     """Queue failed jobs again."""
-    _check_target(ids, chosen, everything)
-    if ids:
-        jobs = JobQueue.of(runtime.app)
-        return _each(ids, lambda id: jobs.retry_failed(id, alone=alone), "Retried")
+    if targets := _targets(ids, keys, chosen, everything):
+        return _act_on_each(runtime, "retry", targets, alone=alone)
     with output.progress("Retrying", chosen.count_failed(runtime)) as advance:
         counts = chosen.retry(runtime, alone, advance)
     output.counts(counts)
@@ -199,17 +187,20 @@ def retry(
     return None
 
 
-@command("delete", ids, *FAILED, everything, yes)
+@command("delete", ids, keys, *FAILED, everything, yes)
 def delete(
-    runtime: Runtime, ids: list[str], chosen: Selection, everything: bool, yes: bool
+    runtime: Runtime,
+    ids: list[str],
+    keys: list[str],
+    chosen: Selection,
+    everything: bool,
+    yes: bool,
 ) -> None:
     """Delete failed jobs."""
-    _check_target(ids, chosen, everything)
+    if targets := _targets(ids, keys, chosen, everything):
+        return _act_on_each(runtime, "delete", targets, yes=yes)
     chosen = chosen.as_of_now(runtime)
-    stored = sum(any(runtime.storage.failed(id=id.strip())) for id in set(ids))
-    _confirm(yes, "Delete", total := stored if ids else chosen.count_failed(runtime))
-    if ids:
-        return _each(ids, JobQueue.of(runtime.app).delete_failed, "Deleted")
+    _confirm(yes, "Delete", total := chosen.count_failed(runtime))
     with output.progress("Deleting", total) as advance:
         counts = chosen.delete(runtime, advance) if total else {"deleted": 0}
     return output.counts(counts)
@@ -218,17 +209,21 @@ def delete(
 @command("flush", yes)
 def flush(runtime: Runtime, yes: bool) -> None:
     """Delete all failed jobs."""
-    delete(runtime, [], Selection(), True, yes)
+    delete(runtime, [], [], Selection(), True, yes)
 
 
-@command("cancel", ids, *WAITING, everything, yes)
+@command("cancel", ids, keys, *WAITING, everything, yes)
 def cancel(
-    runtime: Runtime, ids: list[str], chosen: Selection, everything: bool, yes: bool
+    runtime: Runtime,
+    ids: list[str],
+    keys: list[str],
+    chosen: Selection,
+    everything: bool,
+    yes: bool,
 ) -> None:
     """Keep waiting jobs from starting."""
-    _check_target(ids, chosen, everything)
-    if ids:
-        return _each(ids, lambda id: cancel_one(runtime, id), "Cancelled")
+    if targets := _targets(ids, keys, chosen, everything):
+        return _act_on_each(runtime, "cancel", targets)
     chosen = chosen.as_of_now(runtime)
     _confirm(yes, "Cancel", total := sum(1 for _ in chosen.unfinished(runtime)))
     with output.progress("Cancelling", total) as advance:

@@ -13,7 +13,7 @@ MAX_CELL_CHARACTERS = 100
 
 
 def plain(value: object, keep: str = "") -> str:
-    """With control characters written out, as in `\\x1b`."""
+    """Return the value as text, with control characters written out, as in `\\x1b`."""
     return "".join(c if c.isprintable() or c in keep else ascii(c)[1:-1] for c in str(value))
 
 
@@ -34,7 +34,7 @@ def table(rows: Iterable[Mapping[str, Any]], empty: str, width: int = MAX_CELL_C
 
 
 def array(rows: Iterable[Any]) -> None:
-    """One element a line, written as they come."""
+    """Print a JSON array as its elements come, one on each line."""
     opening = "["
     for row in rows:
         sys.stdout.write(f"{opening}\n{json.dumps(row)}")
@@ -48,7 +48,7 @@ def counts(figures: Mapping[str, int]) -> None:
 
 @contextmanager
 def progress(label: str, total: int | None = None) -> Iterator[Callable[[int], None]]:
-    """On standard error, and only where that is a terminal."""
+    """Show a progress bar on standard error if that is a terminal. Yield what advances it."""
     if not sys.stderr.isatty():
         yield lambda steps: None
         return

@@ -58,8 +58,11 @@ def require_token(web: Flask, token: str) -> None:
 
 
 def refuse_forgeries() -> None:
-    """A browser says where a request comes from, and a page cannot make it lie. A request that does
-    not say must carry a header that no other site's page can set."""
+    """Refuse a change that a page of another site may have asked for.
+
+    A browser says where a request comes from, and a page cannot make it lie. A request that does
+    not say must carry a header that no other site's page can set.
+    """
     if request.method in ("GET", "HEAD", "OPTIONS"):
         return
     headers = request.headers

@@ -15,6 +15,7 @@ from celery_jobs.admin.selection import FIELDS, Selection
 from celery_jobs.admin.web import metrics
 from celery_jobs.admin.web.requests import flag, jobs, parameters, runtime, selection, window
 from celery_jobs.errors import ConfigurationError, JobNotFound
+from celery_jobs.target import Target
 
 routes = Blueprint("api", __name__)
 
@@ -53,33 +54,35 @@ def batches() -> Any:
     return overview.recent_batches(runtime(), window(parameters("limit"), ROWS)[1])
 
 
+@routes.get("/api/jobs")
 @routes.get("/api/jobs/<path:id>")
-def job(id: str) -> Any:
-    return display.details(id, runtime(), flag(parameters("reveal"), "reveal"))
+def job(id: str | None = None) -> Any:
+    given = parameters("key", "reveal")
+    return display.details(Target.parse(id, given.get("key")), runtime(), flag(given, "reveal"))
 
 
 @routes.post("/api/<any(retry, delete, cancel):action>/<path:id>")
-def act_on_one(action: str, id: str) -> Any:
-    return apply_to_one(action, id, flag(parameters("alone"), "alone"))
-
-
-def apply_to_one(action: str, id: str, alone: bool) -> dict[str, int]:
-    if action == "retry":
-        jobs().retry_failed(id, alone=alone)
-        return {"retried": 1}
-    if action == "delete":
-        jobs().delete_failed(id)
-        return {"deleted": 1}
-    actions.cancel_one(runtime(), id)
-    return {"cancelled": 1}
+def act_on_id(action: str, id: str) -> Any:
+    return _act_on_target(action, id, parameters("key", "alone"))
 
 
 @routes.post("/api/<any(retry, delete, cancel):action>")
-def act_on_many(action: str) -> Any:
-    given = parameters(*FIELDS, "all", "alone")
-    if bool(chosen := selection(given)) == flag(given, "all"):
-        raise ConfigurationError("Say which jobs in one way: by filters, or with all=1")
+def act(action: str) -> Any:
+    given = parameters(*FIELDS, "key", "all", "alone")
+    chosen = selection(given)
+    if ("key" in given) + bool(chosen) + flag(given, "all") != 1:
+        raise ConfigurationError("Say which jobs in one way: by key, by filters, or with all=1")
+    if "key" in given:
+        return _act_on_target(action, None, given)
     return apply_to_many(action, chosen, flag(given, "alone"))
+
+
+def _act_on_target(action: str, id: str | None, given: dict[str, str]) -> dict[str, Any]:
+    plan = actions.Plan.make(runtime(), action, Target.parse(id, given.get("key")))
+    counts = {actions.PAST_TENSE[action]: plan.apply(flag(given, "alone"))}
+    if plan.note:
+        return {**counts, "keys": [job.key for job in plan.jobs], "note": plan.note}
+    return counts
 
 
 def apply_to_many(action: str, chosen: Selection, alone: bool) -> dict[str, int]:

@@ -21,7 +21,7 @@ _HEADERS = {
 
 
 def create(runtime: Runtime, token: str | None) -> Flask:
-    """With no token, whoever passes a request on must have authorized it."""
+    """Build the WSGI app. With no token, the site that mounts it must authorize each request."""
     web = Flask(__name__)
     web.url_map.merge_slashes = False  # Or the id "/a" would name the job "a".
     web.config.update(MAX_CONTENT_LENGTH=MAX_REQUEST_BYTES, RUNTIME=runtime)

@@ -34,12 +34,12 @@ def _dashboard(jobs: JobQueue, authorize: Authorize) -> flask.Flask:
 
 
 def _allows(answer: object) -> bool:
-    """Only True does: a redirect to a sign-in page, or a coroutine, is truthy too."""
+    """Accept only True, as a redirect to a sign-in page or a coroutine is truthy too."""
     return answer is True
 
 
 def _call(web: flask.Flask, environ: dict[str, Any], root: str, rest: str, body: bytes) -> Any:
-    """The site may have read the body already."""
+    """Pass a site's request to the dashboard, with the body that the site has already read."""
     inner = {name: value for name, value in environ.items() if not name.startswith("werkzeug.")}
     inner |= {"wsgi.input": io.BytesIO(body), "CONTENT_LENGTH": str(len(body))}
     for name, path in (("SCRIPT_NAME", root.rstrip("/")), ("PATH_INFO", f"/{rest}")):
@@ -48,7 +48,7 @@ def _call(web: flask.Flask, environ: dict[str, Any], root: str, rest: str, body:
 
 
 def django_urls(jobs: JobQueue, *, authorize: Authorize) -> list[Any]:
-    """Use it as `path("jobs/", include(django_urls(…)))`."""
+    """Return URL patterns, to use as `path("jobs/", include(django_urls(…)))`."""
     from django import http
     from django.urls import re_path
     from django.views.decorators.csrf import csrf_exempt
@@ -75,11 +75,11 @@ def django_urls(jobs: JobQueue, *, authorize: Authorize) -> list[Any]:
         stream = one_by_one(chunks) if hasattr(request, "scope") else chunks
         return http.StreamingHttpResponse(stream, status=code, headers=fields)
 
-    return [re_path(r"^(?P<rest>.*)$", csrf_exempt(view))]  # It has a check of its own.
+    return [re_path(r"^(?P<rest>.*)$", csrf_exempt(view))]  # See access.refuse_forgeries.
 
 
 def mount_flask(site: flask.Flask, path: str, jobs: JobQueue, *, authorize: Authorize) -> Any:
-    """Returns the view, for extensions that exempt views from their CSRF check."""
+    """Serve the dashboard under `path`. Return the view, for a CSRF extension to exempt."""
     web, path = _dashboard(jobs, authorize), path.rstrip("/")
 
     def view(rest: str = "") -> Any:
@@ -98,7 +98,7 @@ def mount_flask(site: flask.Flask, path: str, jobs: JobQueue, *, authorize: Auth
 
 
 def mount_fastapi(site: Any, path: str, jobs: JobQueue, *, authorize: Authorize) -> None:
-    """For any Starlette app. `authorize` may be `async def`."""
+    """Serve the dashboard under `path` of any Starlette app. `authorize` may be `async def`."""
     from a2wsgi import WSGIMiddleware
     from starlette.concurrency import run_in_threadpool
     from starlette.requests import Request
@@ -107,7 +107,7 @@ def mount_fastapi(site: Any, path: str, jobs: JobQueue, *, authorize: Authorize)
     web = _dashboard(jobs, authorize)
 
     def until_gone(environ: Any, start_response: Any) -> Any:
-        """An ASGI server takes writes to a closed connection without complaint."""
+        """End the response when the client leaves, as writing on would raise no error."""
         chunks = web(environ, start_response)
         with closing(chunks):  # type: ignore[type-var]
             yield from takewhile(lambda _: not environ["asgi.scope"]["gone"], chunks)

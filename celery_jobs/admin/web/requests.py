@@ -24,7 +24,10 @@ def jobs() -> JobQueue:
 
 
 def parameters(*known: str) -> dict[str, str]:
-    """From the query, a form or a JSON object. A misspelt filter must not select everything."""
+    """Read the query, a form or a JSON object.
+
+    An unknown name is an error, or a misspelt filter would select everything.
+    """
     body = request.get_json() if request.data else {}  # A form leaves no data.
     if not isinstance(body, dict) or not all(isinstance(v, str | int) for v in body.values()):
         raise ConfigurationError("The body is not a JSON object of text and whole numbers")
@@ -49,5 +52,6 @@ def flag(given: dict[str, str], name: str) -> bool:
 
 
 def window(given: dict[str, Any], rows: int) -> tuple[int, int]:
+    """Return the start and end of the rows asked for. `rows` is the default limit."""
     offset = parsing.integer("offset", given.get("offset", 0), 0, MAX_OFFSET)
     return offset, offset + parsing.integer("limit", given.get("limit", rows), 1, MAX_ROWS)
