@@ -4,7 +4,7 @@ import heapq
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager
 from datetime import timedelta
-from typing import Any
+from typing import Any, TypeAlias
 
 from celery import Celery
 from celery.canvas import Signature
@@ -27,7 +27,7 @@ from celery_jobs.worker.runner import Runner
 
 Delay = float | timedelta | None
 Queues = Iterable[str] | str | None
-JobOrId = QueuedJob | AsyncResult | str
+JobOrId: TypeAlias = QueuedJob | AsyncResult | str
 
 
 class JobQueue:

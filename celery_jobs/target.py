@@ -61,7 +61,7 @@ class Target:
         elif isinstance(storage, FullStorage):
             jobs = [self.latest(storage)]
         else:
-            jobs = filter(self._is_same_job, storage.failed(id=self.id))
+            jobs = (job for job in storage.failed(id=self.id) if self._is_same_job(job))
         return next((job for job in jobs if job and job.state == "failed"), None)
 
     def _is_same_job(self, job: Record) -> bool:
