@@ -8,6 +8,7 @@ from typing import Any
 from celery_jobs import attempt_errors
 from celery_jobs.attempt_errors import AttemptError
 from celery_jobs.errors import UnreadableMessage
+from celery_jobs.interruption import reraise
 from celery_jobs.message import MAX_ATTEMPTS_PROPERTY, Message
 from celery_jobs.runtime import Runtime
 from celery_jobs.storage import Record
@@ -102,7 +103,8 @@ class QueuedJob:
         policy, accept = self._runtime.encryption, self._runtime.accept
         try:
             return Message.unpack(self._record.message).payload(policy, accept)
-        except Exception:  # A serializer may raise anything.
+        except Exception as error:  # A serializer may raise anything.
+            reraise(error)
             return None
 
 

@@ -10,6 +10,7 @@ from celery.backends.rpc import RPCBackend
 
 from celery_jobs.backend.store import StorageBackend
 from celery_jobs.errors import ChordFailed, DecryptionError, UnreadableMessage
+from celery_jobs.interruption import reraise
 from celery_jobs.message import ALONE_PROPERTY, Message
 from celery_jobs.runtime import Runtime
 from celery_jobs.storage import Record
@@ -62,7 +63,8 @@ def _prepare_retry(
         return record.message, [record.id]
     try:
         canvas = unpacked.payload(runtime.encryption, runtime.accept)[2]
-    except Exception:  # A serializer may raise anything.
+    except Exception as error:  # A serializer may raise anything.
+        reraise(error)
         canvas = None
     if alone:
         unpacked.properties[ALONE_PROPERTY] = True

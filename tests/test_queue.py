@@ -8,10 +8,11 @@ from datetime import datetime, timedelta, timezone
 
 import pytest
 from celery import chain, chord, group
-from celery.exceptions import ChordError
+from celery.exceptions import ChordError, SoftTimeLimitExceeded
 
 import celery_jobs
 from celery_jobs import ChordFailed, JobNotFound, NotListable, dispatch, dispatch_many
+from celery_jobs.message import Message
 from tests.support.shop import Act, Once, add, echo, note, plain
 
 
@@ -94,6 +95,20 @@ def test_a_retry_keeps_all_but_the_attempts_expiry_and_result(anywhere, task):
     assert anywhere.jobs.process() == 1
     assert result.get(timeout=1) == "x" * 5000
     assert [start["headers"] for start in anywhere.starts()] == [{"tenant": 9}] * 2
+
+
+def test_a_time_limit_that_lands_while_a_payload_is_read_reaches_the_caller(site, monkeypatch):
+    result = dispatch(Once.s("job", "raise"))
+    site.jobs.process()
+
+    def interrupted(*args):
+        raise SoftTimeLimitExceeded
+
+    monkeypatch.setattr(Message, "payload", interrupted)
+    for call in (lambda: site.jobs.get(result).args, lambda: site.jobs.retry_failed(result)):
+        with pytest.raises(SoftTimeLimitExceeded):
+            call()
+    assert site.jobs.get(result).state == "failed"
 
 
 def test_a_retried_step_carries_its_chain_on(anywhere):
