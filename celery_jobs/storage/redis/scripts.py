@@ -2,7 +2,6 @@
 
 import hashlib
 import math
-import re
 from collections.abc import Iterator, Sequence
 from importlib.resources import files
 from typing import Any
@@ -10,23 +9,20 @@ from typing import Any
 import msgspec
 from redis.exceptions import NoScriptError
 
-from celery_jobs.storage.records import Claim, NewJob, Outcome, Record, State
+from celery_jobs.storage.records import Claim, NewJob, Outcome, Record, State, Value
 from celery_jobs.storage.redis.server import Server
 
 
 def _load() -> Iterator[tuple[str, tuple[str, str]]]:
-    common, changes, *scripts = (
-        files(__package__).joinpath("lua").joinpath(f"{name}.lua").read_text("utf-8")
-        for name in ("common", "changes", "operations", "results")
-    )
-    parts = [part for text in scripts for part in re.split(r"(?m)^-- name: (\w+)\n", text)[1:]]
-    for name, source in zip(parts[::2], parts[1::2], strict=True):
-        # Lua makes every function anew on each run, so a script gets only those that it names.
-        for paragraph in reversed(f"{common}\n{changes}".split("\n\n")):
-            defined = re.search(r"(?m)^local function (\w+)", paragraph)
-            if not defined or re.search(rf"\b{defined[1]}\b", source):
-                source = f"{paragraph}\n{source}"
-        yield name, (hashlib.sha1(source.encode(), usedforsecurity=False).hexdigest(), source)
+    """Each script's name, digest and source: the files of lua/lib that it uses, then its text."""
+    folder = files(__package__).joinpath("lua")
+    library = {file.name: file.read_text("utf-8") for file in folder.joinpath("lib").iterdir()}
+    for file in filter(lambda file: file.is_file(), folder.iterdir()):
+        for section in file.read_text("utf-8").split("-- name: ")[1:]:
+            name, _, text = section.partition("\n")
+            uses = text.partition("\n")[0].split()[2:] if text.startswith("-- uses:") else []
+            source = "".join(library[f"{one}.lua"] for one in ("base", *uses)) + text
+            yield name, (hashlib.sha1(source.encode(), usedforsecurity=False).hexdigest(), source)
 
 
 SCRIPTS = dict(_load())
@@ -91,10 +87,36 @@ class Request:
             for position, outcome in enumerate(outcomes, 1)
             if outcome.action != "complete"
         }
-        return {**claim_lists([outcome.claim for outcome in outcomes]), "kept": kept}
+        extras = {
+            position: {"jobs": self.jobs(outcome.follow_ups), "values": self.values(outcome.values)}
+            for position, outcome in enumerate(outcomes, 1)
+            if outcome.follow_ups or outcome.values
+        }
+        return {**claim_lists([one.claim for one in outcomes]), "kept": kept, "extras": extras}
+
+    def values(self, values: Sequence[Value]) -> list[dict[str, Any]]:
+        return [
+            {"name": value.name}
+            | given(
+                data=value.data is not None and self.blob(value.data),
+                ttl=milliseconds(value.ttl),
+                is_result=value.is_result,
+                marker=value.marker,
+                pin=value.pin,
+            )
+            for value in values
+        ]
 
     def _outcome(self, outcome: Outcome) -> dict[str, Any]:
-        fields = given(**outcome._replace(replacement=None)._asdict())
+        fields = given(
+            action=outcome.action,
+            attempts=outcome.attempts,
+            errors=outcome.errors,
+            delay=outcome.delay,
+            prunable=outcome.prunable,
+            error=outcome.error,
+            wait_queue=outcome.wait_queue,
+        )
         if new := outcome.replacement:
             fields |= {
                 "queue": new.queue,

@@ -2,6 +2,7 @@
 
 import heapq
 import json
+import logging
 import re
 import time
 from collections import defaultdict
@@ -40,6 +41,8 @@ from celery_jobs.storage.redis.scripts import (
     to_records,
 )
 from celery_jobs.storage.redis.server import Server
+
+logger = logging.getLogger(__name__)
 
 SCHEMA_VERSION = 1
 MIN_SERVER_VERSION = (6, 2)
@@ -121,9 +124,17 @@ class RedisStorage(FullStorage):
             **demand._asdict(),
             "token": token,
             "max_bytes": CLAIM_BYTES,
-            "ended": request.outcomes(outcomes),
+            "ended": self._ended(request, outcomes),
         }
-        return to_records(request.send(asked), token)
+        dropped, claimed = request.send(asked)
+        _warn_of(dropped)
+        return to_records(claimed, token)
+
+    def _ended(self, request: Request, outcomes: Sequence[Outcome]) -> dict[str, Any]:
+        ended = request.outcomes(outcomes)
+        if any(value.is_result for one in outcomes for value in one.values) and self.capacity():
+            ended["limits"] = self._memory.result_limits()
+        return ended
 
     def renew(self, claims: Sequence[Claim], lease: float, *, started: bool = False) -> list[Claim]:
         asked = {"lease": lease, "started": started, **claim_lists(claims)}
@@ -317,9 +328,8 @@ class RedisStorage(FullStorage):
         return list(self._server.run("MGET", *map(self._value, names))) if names else []
 
     def set_value(self, name: str, value: bytes, ttl: float | None) -> None:
-        request = self._request("set_value")
-        request.blob(value)
-        request.send(given(name=name, ttl=milliseconds(ttl)))
+        request = self._request("set_values")
+        request.send({"values": request.values([Value(name, value, ttl)])})
 
     def delete_value(self, name: str) -> None:
         self._server.run("DEL", self._value(name))
@@ -360,20 +370,10 @@ class RedisStorage(FullStorage):
         self._server.run("SETRANGE", f"{self._prefix}nothing", 0, "")  # This makes no key.
 
     def set_result(self, result: Value) -> bool:
-        name, value, ttl, marker, pin = (
-            result.name,
-            result.data or b"",
-            result.ttl,
-            result.marker,
-            result.pin,
-        )
-        if not self.capacity():
-            self.set_value(name, value, ttl)
-            return True
-        request, limits = self._request("set_result"), self._memory.result_limits()
-        request.blob(value)
-        asked = given(name=name, ttl=milliseconds(ttl), marker=marker, pin=pin, limits=limits)
-        return bool(request.send(asked))
+        request = self._request("set_values")
+        values = request.values([result._replace(data=result.data or b"", is_result=True)])
+        limits = self.capacity() and self._memory.result_limits()
+        return not request.send(given(values=values, limits=limits))
 
     # Coordination
 
@@ -387,25 +387,21 @@ class RedisStorage(FullStorage):
 
     def commit(self, change: Change) -> bool:
         request = self._request("commit")
-
-        def value(name: str, data: bytes | None, ttl: float | None = None) -> dict[str, Any]:
-            return given(
-                name=name, value=data is not None and request.blob(data), ttl=milliseconds(ttl)
-            )
-
         asked = {
             **claim_lists(change.claims),
-            "expected": [value(name, data) for name, data in change.expected.items()],
-            "values": [value(name, *new) for name, new in change.values.items()],
+            "expected": request.values([Value(*pair) for pair in change.expected.items()]),
+            "values": request.values([Value(name, *new) for name, new in change.values.items()]),
             "ties": [
                 given(key=str(k), token=t, ties=ties) for (k, t), ties in change.locks.items()
             ],
-            "ended": request.outcomes(change.outcomes),
+            "ended": self._ended(request, change.outcomes),
             "jobs": request.jobs(change.jobs),
             "cancel": list(map(str, change.cancel)),
             "wakes": change.wakes,
         }
-        return bool(request.send(asked, replicated=change.must_last))
+        dropped = request.send(asked, replicated=change.must_last)
+        _warn_of(dropped or ())
+        return dropped is not None
 
     def peek_wait_queue(self, line: str, queue: str, limit: int) -> list[float]:
         return (
@@ -432,3 +428,8 @@ def _failure(job: Record) -> str:
 
 def _this_failure(job: Record) -> dict[str, str]:
     return {"key": str(job.key), "failed_at": f"{job.failed_at:.6f}"}
+
+
+def _warn_of(dropped: Sequence[bytes]) -> None:
+    for name in dropped:
+        logger.warning("Redis has no room for the result %s; raise maxmemory", name.decode())

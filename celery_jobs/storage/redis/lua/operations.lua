@@ -1,12 +1,14 @@
 -- name: push
+-- uses: lists push
 if request.when_full then allow_when_full() end
 push(request.jobs)
 return reply(1)
 
 -- name: turn
+-- uses: lists claims push values finish
 allow_when_full()
-finish(request.ended)
-if request.limit == 0 then return reply({{}, {}, {}}) end
+local dropped = finish(request.ended)
+if request.limit == 0 then return reply({dropped, {{}, {}, {}}}) end
 if request.reap then
   local lost = call('ZRANGEBYSCORE', P .. 'running', '-inf', '(' .. at(0), 'LIMIT', 0, 2000)
   end_claims(lost)
@@ -49,9 +51,10 @@ for _, text in ipairs(fields) do
   end
 end
 start_claims(keys, request.token, request.lease)
-return reply(records(keys, fields))
+return reply({dropped, records(keys, fields)})
 
 -- name: claim_line
+-- uses: lists claims push
 allow_when_full()
 local line, keys = line_key(request.line, request.queue), {}
 local members = call('ZRANGEBYLEX', line, '-', '+', 'LIMIT', 0, request.limit)
@@ -67,6 +70,7 @@ wake(request.line, request.queue, 1, 0)
 return reply(records(keys))
 
 -- name: renew
+-- uses: lists claims
 allow_when_full()
 local lost = {}
 for i, key in ipairs(request.keys) do
@@ -84,6 +88,7 @@ end
 return lost
 
 -- name: retry
+-- uses: lists
 local retried = 0
 for _, wanted in ipairs(request) do
   local job = load(wanted.key)
@@ -99,6 +104,7 @@ end
 return reply(retried)
 
 -- name: flush
+-- uses: lists claims remove
 local members
 if request.id then
   members = keys_with_id(request.id)
@@ -115,6 +121,7 @@ end
 return delete_failed(doomed)
 
 -- name: prune
+-- uses: lists
 local list, usage = P .. 'prunable', P .. 'prunable_usage'
 local jobs = call('ZCARD', list)
 if jobs == 0 then return 0 end
@@ -142,6 +149,7 @@ delete(doomed)
 return #doomed
 
 -- name: delete
+-- uses: lists remove
 local doomed = {}
 for _, wanted in ipairs(request) do
   local job = load(wanted.key)
@@ -169,6 +177,7 @@ end
 return rows
 
 -- name: fetch
+-- uses: claims
 local keys = request.id and keys_with_id(request.id) or request.keys
 local found = records(keys)
 found[4] = each_slice(keys, 'HMGET', P .. 'tokens')
@@ -179,10 +188,12 @@ local keys = call('HKEYS', P .. 'tokens')
 return each_slice(keys, 'HMGET', P .. 'jobs')
 
 -- name: cancel
+-- uses: lists remove
 cancel(request)
 return reply(1)
 
 -- name: purge
+-- uses: lists remove
 local list = P .. request.state .. ':' .. request.queue
 local members = call('ZRANGEBYLEX', list, request.cursor, '+', 'LIMIT', 0, request.limit)
 local doomed, tied = {}, 0
@@ -212,10 +223,10 @@ return soonest and tostring(soonest)
 -- name: clock
 return at(0)
 
--- name: set_value
+-- name: set_values
+-- uses: values
 allow_when_full()
-local name = P .. 'value:' .. request.name
-if request.ttl then call('SET', name, ARGV[2], 'PX', request.ttl) else call('SET', name, ARGV[2]) end
+return write_values(request.values, request.limits)
 
 -- name: add_member
 allow_when_full()
@@ -234,6 +245,7 @@ news[request.board] = true
 return reply(1)
 
 -- name: look
+-- uses: claims
 local values, held = {}, {}
 for i, name in ipairs(request.names) do values[i] = call('GET', P .. 'value:' .. name) end
 for i, key in ipairs(request.keys) do
@@ -242,24 +254,20 @@ end
 return {at(0), values, held}
 
 -- name: commit
+-- uses: lists claims push values finish remove
 for _, expected in ipairs(request.expected) do
-  local seen = expected.value and ARGV[expected.value] or false
-  if call('GET', P .. 'value:' .. expected.name) ~= seen then return 0 end
+  local seen = expected.data and ARGV[expected.data] or false
+  if call('GET', P .. 'value:' .. expected.name) ~= seen then return false end
 end
 for i, key in ipairs(request.keys) do
-  if not holds(key, request.tokens[i]) then return 0 end
+  if not holds(key, request.tokens[i]) then return false end
 end
-if request.when_full or #request.keys > 0 or #request.jobs == 0 then allow_when_full() end
-for _, new in ipairs(request.values) do
-  local name = P .. 'value:' .. new.name
-  if not new.value then
-    call('DEL', name)
-  elseif new.ttl then
-    call('SET', name, ARGV[new.value], 'PX', new.ttl)
-  else
-    call('SET', name, ARGV[new.value])
-  end
+if #request.keys > 0 or #request.ended.keys > 0 or #request.jobs == 0 then
+  allow_when_full()
+else
+  call('SETRANGE', P .. 'nothing', 0, '')  -- A full Redis refuses this, and it makes no key.
 end
+write_values(request.values)
 for _, new in ipairs(request.ties) do
   if holds(new.key, new.token) then
     local job = load(new.key)
@@ -267,13 +275,14 @@ for _, new in ipairs(request.ties) do
     save(job)
   end
 end
-finish(request.ended)
+local dropped = finish(request.ended)
 push(request.jobs)
 cancel(request.cancel)
 for _, one in ipairs(request.wakes) do wake(unpack(one)) end
-return reply(1)
+return reply(dropped)
 
 -- name: peek
+-- uses: lists
 local since = call('ZRANGE', line_key(request.line, request.queue), 0, request.limit - 1)
 for i, member in ipairs(since) do
   local job = load(key_of(member))
@@ -317,6 +326,7 @@ end
 return rows
 
 -- name: rewrite
+-- uses: lists
 local changed = 0
 for _, one in ipairs(request) do
   if call('HGET', P .. 'messages', one.key) == ARGV[one.old_message]

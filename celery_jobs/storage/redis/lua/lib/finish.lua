@@ -1,0 +1,52 @@
+-- Ending attempts. Needs lists, claims, push and values.
+
+local function apply(job, outcome)
+  local action, delay = outcome.action, outcome.delay or 0
+  if action == 'requeue' or action == 'fail' then
+    job.attempts, job.started = outcome.attempts, nil
+    set_errors(job.key, outcome.errors or '')
+  end
+  if outcome.message then
+    job.queue, job.priority = outcome.queue, outcome.priority
+    call('HSET', P .. 'messages', job.key, ARGV[outcome.message])
+    call('SADD', P .. 'queues', job.queue)
+  end
+  if action == 'fail' then
+    job.prunable, job.error = outcome.prunable, outcome.error or ''
+    enter(job, 'failed')
+  elseif action == 'block' then
+    job.line = outcome.wait_queue
+    enter(job, 'blocked')
+  elseif delay > 0 then
+    job.available_at = at(delay)
+    enter(job, 'scheduled', job.available_at)
+  else
+    if action == 'requeue' then job.available_at = at(0) end
+    enter(job, 'ready')
+  end
+end
+
+-- `ended` has the keys and tokens of all outcomes. By position, `kept` has those that keep their
+-- job, and `extras` the follow-ups and values. Returns the names of the results that did not fit.
+local function finish(ended)
+  if #ended.keys == 0 then return {} end
+  local tokens = each_slice(ended.keys, 'HMGET', P .. 'tokens')
+  local fields = each_slice(ended.keys, 'HMGET', P .. 'jobs')
+  local held, seen, completed, follow_ups, values = {}, {}, {}, {}, {}
+  for i, key in ipairs(ended.keys) do
+    if tokens[i] == ended.tokens[i] and not seen[key] then
+      held[#held + 1], seen[key] = key, true
+      local job, position = cjson.decode(fields[i]), tostring(i)
+      local outcome, extras = ended.kept[position], ended.extras[position]
+      if outcome then apply(job, outcome) else completed[#completed + 1] = job end
+      if extras then
+        for _, new in ipairs(extras.jobs) do follow_ups[#follow_ups + 1] = new end
+        for _, new in ipairs(extras.values) do values[#values + 1] = new end
+      end
+    end
+  end
+  end_claims(held)
+  delete(completed)
+  push(follow_ups)
+  return write_values(values, ended.limits)
+end

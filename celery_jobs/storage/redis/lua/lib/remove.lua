@@ -1,0 +1,25 @@
+-- Cancelling and deleting jobs. Needs lists.
+
+local function delete_failed(jobs)
+  for _, job in ipairs(jobs) do leave(job) end
+  delete(jobs)
+  return #jobs
+end
+
+local function cancel_job(job)
+  if call('HEXISTS', P .. 'tokens', job.key) == 1 then
+    job.cancelled = true
+    save(job)
+  elseif job.state ~= 'failed' then
+    leave(job)
+    job.cancelled = true
+    enter(job, 'ready')
+  end
+end
+
+local function cancel(keys)
+  for _, key in ipairs(keys) do
+    local job = load(key)
+    if job then cancel_job(job) end
+  end
+end
