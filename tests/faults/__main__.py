@@ -15,7 +15,7 @@ from pathlib import Path
 from celery_jobs import QueueUnavailable
 from tests.faults import checker
 from tests.faults.fleet import Fleet
-from tests.faults.meddling import SABOTAGES
+from tests.faults.patches import SABOTAGES
 from tests.support.deployments import DEPLOYMENTS, WITH_OWN_POOL
 
 SETTLE_SECONDS = 60
@@ -46,7 +46,7 @@ def settle(site, patience):
     return left
 
 
-def harass(fleet, options, rng):
+def inject_faults(fleet, options, rng):
     if not fleet.disk.can_fill:
         print("  The disk will not be filled: a tmpfs cannot be mounted, which takes root")
     kinds = []
@@ -73,20 +73,20 @@ def run(deployment, options, folder):
     with ExitStack() as stack:
         fleet = Fleet(deployment, folder, stack, rng, options.rate)
         site = fleet.site
-        samples = soak(fleet, options.soak) if options.soak else harass(fleet, options, rng)
+        samples = soak(fleet, options.soak) if options.soak else inject_faults(fleet, options, rng)
         found = [("died", one.logs()[-3000:]) for one in fleet.dead_processes()]
         found += [("hung", logs) for logs in fleet.hung]
         fleet.sender.kill()
         left = settle(site, 5 if options.sabotage else SETTLE_SECONDS)
         failed = {job.args[0] if job.args else job.fail_reason for job in site.jobs.failed()}
-    ledger = checker.Ledger(site.ledger)
-    found += checker.violations(ledger, fleet.faults, failed, left)
+    log = checker.RunLog(site.ledger)
+    found += checker.violations(log, fleet.faults, failed, left)
     found += checker.growth(samples) if samples else ()
-    recoveries = [seconds for _, seconds in ledger.recoveries(fleet.faults)]
+    recoveries = [seconds for _, seconds in log.recoveries(fleet.faults)]
     recovery = f"{max(recoveries):.1f} s" if recoveries else "not seen"
     print(
-        f"{deployment}: {len(ledger.sent):,} jobs, {len(fleet.faults)} faults, "
-        f"{len(list(ledger.repeats()))} repeats, slowest recovery {recovery}, "
+        f"{deployment}: {len(log.sent):,} jobs, {len(fleet.faults)} faults, "
+        f"{len(list(log.repeats()))} repeats, slowest recovery {recovery}, "
         f"{time.monotonic() - began:.0f} s: {dict(Counter(kind for kind, _ in found)) or 'ok'}",
         flush=True,
     )

@@ -1,4 +1,4 @@
-"""Compares the ledger with the guarantees."""
+"""Compares the log with the guarantees."""
 
 from collections import defaultdict
 from itertools import pairwise
@@ -21,7 +21,7 @@ class Run(NamedTuple):
     time: float
 
 
-class Ledger:
+class RunLog:
     def __init__(self, path):
         self.sent, self.starts, self.ends = set(), defaultdict(list), defaultdict(list)
         for line in path.read_text().split("\n")[:-1]:
@@ -58,21 +58,21 @@ class Ledger:
                 yield label, second.time - max(f.ended for f in setbacks if f.began < second.time)
 
 
-def violations(ledger, faults, failed, leftovers):
+def violations(log, faults, failed, leftovers):
     """`failed` are the labels among the failed jobs, and `leftovers` what the storage still holds."""
-    for label in ledger.sent - ledger.ends.keys() - failed:
+    for label in log.sent - log.ends.keys() - failed:
         yield "lost", label
     for label in failed:
         if not label.startswith("doomed") and not (label.startswith("once") and faults):
             yield "failed", label
     for thing in leftovers:
         yield "stuck", thing
-    for label, first, second in ledger.repeats():
+    for label, first, second in log.repeats():
         if label.startswith("once"):
             yield "started twice", label
-        elif not _is_explained(ledger, label, first, second, faults):
+        elif not _is_explained(log, label, first, second, faults):
             yield "repeated", f"{label} {first} {second}"
-    recoveries = list(ledger.recoveries(faults))
+    recoveries = list(log.recoveries(faults))
     if not recoveries and sum(fault.kind == "kill_worker" for fault in faults) >= 5:
         yield "no recovery", "No killed worker was running a job, so nothing was shown"
     for label, seconds in recoveries:
@@ -92,8 +92,8 @@ def growth(samples):
             yield "growing", f"{what}: from {middle:.1f} to {last:.1f}"
 
 
-def _is_explained(ledger, label, first, second, faults):
-    if label.endswith(">next") and len(ledger.starts[label.removesuffix(">next")]) > 1:
+def _is_explained(log, label, first, second, faults):
+    if label.endswith(">next") and len(log.starts[label.removesuffix(">next")]) > 1:
         return True
     # After a fault of the storage or the broker, a write that it had not answered may be repeated.
     return any(

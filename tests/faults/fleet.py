@@ -26,7 +26,7 @@ SERVERS = {
     "rabbit": servers.RabbitMQ,
 }
 SEND = (
-    "import tests.support.shop, tests.faults.meddling, tests.faults.load as m; m.produce({!r}, {})"
+    "import tests.support.shop, tests.faults.patches, tests.faults.load as m; m.produce({!r}, {})"
 )
 
 
@@ -58,7 +58,7 @@ class Fleet:
             "broker_url": url if self.name.endswith("broker") else f"jobs+{url}",
             "broker_transport_options": {"master_name": "main"} if "redis" in self.name else {},
             "jobs_database_url": sqlite if kind is servers.RabbitMQ else None,
-            "include": ["tests.support.site", "tests.faults.load", "tests.faults.meddling"],
+            "include": ["tests.support.site", "tests.faults.load", "tests.faults.patches"],
             "jobs_lease": LEASE,
             "jobs_key": f"{KEY_A},{KEY_B}",
         }

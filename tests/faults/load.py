@@ -1,4 +1,4 @@
-"""The mixed load. Senders and jobs write what they do to a ledger that the library never sees."""
+"""The mixed load. Senders and jobs write what they do to a log that the library never sees."""
 
 import os
 import random
@@ -15,8 +15,8 @@ KEYS = 20
 
 def write(event, label, attempt=0):
     """The process group is the worker."""
-    with open(current_app.conf.shop_ledger, "a") as ledger:
-        ledger.write(f"{event} {label} {attempt} {os.getpgid(0)} {time.monotonic():.3f}\n")
+    with open(current_app.conf.shop_ledger, "a") as log:
+        log.write(f"{event} {label} {attempt} {os.getpgid(0)} {time.monotonic():.3f}\n")
 
 
 class Simple(Job):
@@ -46,19 +46,19 @@ class Single(Simple):
     max_attempts = 1
 
 
-class Sole(Simple):
-    name = "sole"
+class Distinct(Simple):
+    name = "distinct"
     unique = Unique(key=lambda label, key: key)
 
 
-class FullStorage(Simple):
-    name = "capped"
+class Limited(Simple):
+    name = "limited"
     concurrency = Concurrency(1, key=lambda label, key: key)
     throttle = Throttle(500)
 
 
-class Many(Simple):
-    name = "many"
+class Bulk(Simple):
+    name = "bulk"
     bulk = True
 
     def handle(self, labels):
@@ -72,7 +72,7 @@ def send_one(kind, stem, rng):
     label, key = f"{kind}-{stem}", rng.randrange(KEYS)
     if kind in ("simple", "bulk"):
         labels = [f"{label}.{n}" for n in range(20)]
-        celery_jobs.dispatch_many(map((Many if kind == "bulk" else Simple).s, labels))
+        celery_jobs.dispatch_many(map((Bulk if kind == "bulk" else Simple).s, labels))
         return labels
     if kind == "chain":
         dispatch(Simple.si(label) | Simple.si(f"{label}>next"))
@@ -83,7 +83,7 @@ def send_one(kind, stem, rng):
             for one in labels:
                 batch.add(Simple.s(one))
         return [*labels, f"{label}.then"]
-    job = {"doomed": Doomed, "once": Single, "unique": Sole, "limited": FullStorage}.get(
+    job = {"doomed": Doomed, "once": Single, "unique": Distinct, "limited": Limited}.get(
         kind, Simple
     )
     delay = rng.uniform(0.1, 2) if kind == "delayed" else None

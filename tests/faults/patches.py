@@ -18,11 +18,11 @@ from celery_jobs.worker.claims import Claims
 SABOTAGES = ("lose", "repeat", "leak")
 
 
-def follow_the_clock(ledger, state={"error": 0.0}):  # noqa: B006
+def follow_the_clock(log, state={"error": 0.0}):  # noqa: B006
     """A file that is named after the worker, or for all, holds the clock's error."""
     for who in (os.getpgid(0), "all"):
         with suppress(FileNotFoundError):
-            error = float(Path(f"{ledger}.clock.{who}").read_text())
+            error = float(Path(f"{log}.clock.{who}").read_text())
             if "clock" not in state:
                 state["clock"] = time_machine.travel(time.time()).start()
             if error != state["error"]:
@@ -30,13 +30,13 @@ def follow_the_clock(ledger, state={"error": 0.0}):  # noqa: B006
                 state["error"] = error
 
 
-def keep_following(ledger):
+def keep_following(log):
     def follow():
         while True:
             time.sleep(0.1)
-            follow_the_clock(ledger)
+            follow_the_clock(log)
 
-    follow_the_clock(ledger)
+    follow_the_clock(log)
     threading.Thread(target=follow, daemon=True).start()
 
 
