@@ -13,8 +13,9 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from celery_jobs import QueueUnavailable
-from tests.faults import checker
+from tests.faults import checker, kinds
 from tests.faults.fleet import Fleet
+from tests.faults.load import label_of
 from tests.faults.patches import SABOTAGES
 from tests.support.deployments import DEPLOYMENTS, WITH_OWN_POOL
 
@@ -49,11 +50,13 @@ def settle(site, patience):
 def inject_faults(fleet, options, rng):
     if not fleet.disk.can_fill:
         print("  The disk will not be filled: a tmpfs cannot be mounted, which takes root")
-    kinds = []
-    while len(fleet.faults) < options.faults and not fleet.dead_processes():
+    chosen, upcoming = kinds.applicable(fleet), []
+    if options.only:
+        chosen = [kind for kind in dict.fromkeys(chosen) if kind.__name__ in options.only]
+    while chosen and len(fleet.faults) < options.faults and not fleet.dead_processes():
         time.sleep(rng.uniform(0.2, 1))
-        kinds = kinds or rng.sample(fleet.kinds(), len(fleet.kinds()))
-        fleet.inject(kinds.pop())
+        upcoming = upcoming or rng.sample(chosen, len(chosen))
+        fleet.inject(upcoming.pop())
     while fleet.site.ledger.read_bytes().count(b"sent ") < options.jobs:
         if fleet.dead_processes():
             break
@@ -71,15 +74,17 @@ def soak(fleet, minutes, count=60):
 def run(deployment, options, folder):
     rng, began = random.Random(f"{options.seed}{deployment}"), time.monotonic()
     with ExitStack() as stack:
-        fleet = Fleet(deployment, folder, stack, rng, options.rate)
+        # Results that were kept for a day would be growth in a soak.
+        settings = {"result_expires": 60} if options.soak else {}
+        fleet = Fleet(deployment, folder, stack, rng, options.rate, **settings)
         site = fleet.site
         samples = soak(fleet, options.soak) if options.soak else inject_faults(fleet, options, rng)
         found = [("died", one.logs()[-3000:]) for one in fleet.dead_processes()]
         found += [("hung", logs) for logs in fleet.hung]
         fleet.sender.kill()
         left = settle(site, 5 if options.sabotage else SETTLE_SECONDS)
-        failed = {job.args[0] if job.args else job.fail_reason for job in site.jobs.failed()}
-    log = checker.RunLog(site.ledger)
+        failed = set(map(label_of, site.jobs.failed()))
+    log = checker.RunLog(site.ledger.read_text())
     found += checker.violations(log, fleet.faults, failed, left)
     found += checker.growth(samples) if samples else ()
     recoveries = [seconds for _, seconds in log.recoveries(fleet.faults)]
@@ -103,6 +108,7 @@ def main():
     parser.add_argument("deployments", nargs="*", help=", ".join(everywhere))
     parser.add_argument("--jobs", type=int, default=100_000, help="at least this many")
     parser.add_argument("--faults", type=int, default=100)
+    parser.add_argument("--only", action="append", metavar="FAULT", help="a function of kinds.py")
     parser.add_argument("--rate", type=int, default=400, help="jobs a second")
     parser.add_argument("--soak", type=float, metavar="MINUTES", help="run this long, unharmed")
     parser.add_argument("--seed", default="1")
@@ -110,6 +116,8 @@ def main():
     options, passed = parser.parse_args(), True
     if unknown := set(options.deployments).difference(everywhere):
         parser.error(f"no deployment {', '.join(unknown)}")
+    if unknown := [name for name in options.only or () if not hasattr(kinds, name)]:
+        parser.error(f"no fault {', '.join(unknown)}")
     os.environ["SABOTAGE"] = options.sabotage or ""
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     for deployment in options.deployments or everywhere:

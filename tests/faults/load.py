@@ -5,18 +5,29 @@ import random
 import sys
 import time
 
-from celery import current_app
+from celery import chord, current_app
 
 import celery_jobs
-from celery_jobs import Concurrency, Job, QueueUnavailable, Throttle, Unique, dispatch
+from celery_jobs import Concurrency, Debounce, Job, QueueUnavailable, Throttle, Unique, dispatch
 
 KEYS = 20
+LARGE_RESULT = "x" * 50_000
 
 
-def write(event, label, attempt=0):
+def write(event, label, attempt=0, copy="-"):
     """The process group is the worker."""
     with open(current_app.conf.shop_ledger, "a") as log:
-        log.write(f"{event} {label} {attempt} {os.getpgid(0)} {time.monotonic():.3f}\n")
+        log.write(f"{event} {label} {attempt} {os.getpgid(0)} {time.monotonic():.3f} {copy}\n")
+
+
+def label_of(job):
+    if job.args is None:
+        return job.fail_reason
+    return job.kwargs.get("label") or job.args[0]
+
+
+def by_key(label, key=0, seconds=0):
+    return key
 
 
 class Simple(Job):
@@ -26,13 +37,14 @@ class Simple(Job):
     ignore_result = True
     throws = (KeyError,)
 
-    def handle(self, label, key=0):
-        write("start", label, attempt := self.request.retries)
-        kind = label.split("-")[0]
-        if kind == "doomed" or (kind == "retried" and not attempt):
+    def handle(self, label, key=0, seconds=0):
+        attempt = self.request.retries
+        copy = self.context.job.created_at.timestamp() if ">" in label else "-"
+        write("start", label, attempt, copy)
+        if label.startswith("doomed") or (label.startswith("retried") and not attempt):
             raise ValueError(label)
-        if kind == "slow":
-            time.sleep(0.5)
+        if seconds:
+            time.sleep(seconds)
         write("end", label, attempt)
 
 
@@ -48,13 +60,31 @@ class Single(Simple):
 
 class Distinct(Simple):
     name = "distinct"
-    unique = Unique(key=lambda label, key: key)
+    unique = Unique(key=by_key)
+
+
+class Debounced(Simple):
+    name = "debounced"
+    debounce = Debounce(0.2, key=by_key)
 
 
 class Limited(Simple):
-    name = "limited"
-    concurrency = Concurrency(1, key=lambda label, key: key)
+    name = "capped"
+    concurrency = Concurrency(1, key=by_key)
     throttle = Throttle(500)
+
+
+class Returning(Simple):
+    """Stores a result: its label, or `LARGE_RESULT`."""
+
+    name = "returning"
+    ignore_result = False
+
+    def handle(self, given=None, *, label, large=False):
+        if label.endswith(">body") and given != members_of(label.removesuffix(">body")):
+            raise KeyError(f"{label} was given {given}")
+        super().handle(label)
+        return LARGE_RESULT if large else label
 
 
 class Bulk(Simple):
@@ -67,33 +97,50 @@ class Bulk(Simple):
                 write(event, label)
 
 
+def members_of(label, count=5):
+    return [f"{label}.{n}" for n in range(count)]
+
+
 def send_one(kind, stem, rng):
     """Return the labels that must now run."""
     label, key = f"{kind}-{stem}", rng.randrange(KEYS)
     if kind in ("simple", "bulk"):
-        labels = [f"{label}.{n}" for n in range(20)]
+        labels = members_of(label, 20)
         celery_jobs.dispatch_many(map((Bulk if kind == "bulk" else Simple).s, labels))
         return labels
     if kind == "chain":
-        dispatch(Simple.si(label) | Simple.si(f"{label}>next"))
-        return [label, f"{label}>next"]
+        job, second = rng.choice([(Simple, f"{label}>next"), (Single, f"{label}>once")])
+        dispatch(Simple.si(label) | job.si(second))
+        return [label, second]
+    if kind == "linked":
+        dispatch(Simple.s(label), link=Simple.si(f"{label}>callback"))
+        return [label, f"{label}>callback"]
+    if kind == "chord":
+        members = [Returning.s(label=member) for member in members_of(label)]
+        dispatch(chord(members, Returning.s(label=f"{label}>body")))
+        return [*members_of(label), f"{label}>body"]
     if kind == "batch":
-        labels = [f"{label}.{n}" for n in range(5)]
-        with celery_jobs.batch(then=Simple.si(f"{label}.then")) as batch:
-            for one in labels:
-                batch.add(Simple.s(one))
-        return [*labels, f"{label}.then"]
-    job = {"doomed": Doomed, "once": Single, "unique": Distinct, "limited": Limited}.get(
-        kind, Simple
-    )
+        with celery_jobs.batch(then=Simple.si(f"{label}>then")) as batch:
+            for member in members_of(label):
+                batch.add(Simple.s(member))
+        return [*members_of(label), f"{label}>then"]
+    if kind == "debounced":
+        dispatch(Debounced.s(f"{label}.replaced", label))
+        dispatch(Debounced.s(label, label))
+        return [label]
+    if kind == "slow":
+        dispatch(Simple.s(label, seconds=0.5), priority=9)
+        return [label]
+    job = {"doomed": Doomed, "once": Single, "unique": Distinct, "limited": Limited}
     delay = rng.uniform(0.1, 2) if kind == "delayed" else None
-    priority = 9 if kind == "slow" else rng.choice([0, 0, 0, 5])
-    result = dispatch(job.s(label, key), delay=delay, priority=priority)
+    priority = rng.choice([0, 0, 0, 5])
+    result = dispatch(job.get(kind, Simple).s(label, key), delay=delay, priority=priority)
     return [] if result.duplicate else [label]
 
 
-WEIGHTS = {"simple": 40, "bulk": 10, "retried": 10, "delayed": 10, "chain": 8, "once": 6}
-WEIGHTS |= {"unique": 6, "limited": 6, "batch": 2, "doomed": 1, "slow": 1}
+WEIGHTS = {"simple": 30, "bulk": 10, "retried": 10, "delayed": 10, "chain": 16, "once": 6}
+WEIGHTS |= {"unique": 6, "limited": 6, "chord": 4, "linked": 4, "debounced": 2, "batch": 2}
+WEIGHTS |= {"doomed": 1, "slow": 1}
 
 
 def produce(name, rate):
