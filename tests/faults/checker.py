@@ -44,7 +44,7 @@ class Run(NamedTuple):
     attempt: int
     worker: int
     time: float
-    #: When the job was stored, which tells a second copy of it from a second start of one copy.
+    #: The stored job's key, which tells a second copy of it from a second start of one copy.
     copy: str
 
 

@@ -39,7 +39,7 @@ class Simple(Job):
 
     def handle(self, label, key=0, seconds=0):
         attempt = self.request.retries
-        copy = self.context.job.created_at.timestamp() if ">" in label else "-"
+        copy = self.context.job.key if ">" in label else "-"
         write("start", label, attempt, copy)
         if label.startswith("doomed") or (label.startswith("retried") and not attempt):
             raise ValueError(label)

@@ -129,6 +129,9 @@ def make_app(settings):
     app, folder = Celery("shop"), settings.get("shop_folder_storage")
     celery_jobs.install(app, storage=folder and FolderStorage(folder))
     app.conf.update(settings)
+    if folder:  # A worker refuses to start with flow rules on a storage that cannot keep them.
+        for job in (Distinct, OncePerHour, Debounced, Serial, TwoPerHour, Gated, Bulk):
+            app.tasks.unregister(job.name)
     return app
 
 

@@ -197,7 +197,7 @@ def store_for_a_core_storage():
     """Only what needs no more than the core interface."""
     dispatch(call(Work, "failed", needs="repair"))
     dispatch(call(Work, "step.1") | collect("step.2", "later"))
-    dispatch(call(Work, "running", waits_for="upgrade"), priority=-1)
+    dispatch(call(Work, "running", waits_for="upgrade"))
     dispatch(call(Work, "waiting", to="later"))
     dispatch(call(Work, "soon", to="later"), delay=1)
     dispatch(call(Work, "next-hour", to="later"), delay=HOUR)

@@ -26,7 +26,7 @@ def test_the_released_folder_storage_runs_the_jobs_that_it_holds(site, release, 
     site.configure(broker_url="jobs://", shop_folder_storage=folder, result_backend=None)
     old, new = versions(site, release)
     old.run("store_for_a_core_storage")
-    worker = old.worker(concurrency=1)
+    worker = old.worker()
     site.started("running")
     old.run("wait_for_a_failure")
     worker.kill()
