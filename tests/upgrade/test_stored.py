@@ -42,6 +42,7 @@ def batch(site, name):
 def run_the_release(site, old):
     """The test's own process keeps away from the storage meanwhile, or it would migrate it."""
     worker = old.worker("-Q", f"{site.queue},{queue('retries')}", concurrency=5, jobs_lease=3)
+    worker.ready()  # While it starts, it may store a message from a broker under the wrong queue.
     old.run("store_everything")
     old.run("wait_until_settled", sorted(FAILED), ENDED_BY_THE_RELEASE)
     site.started("running")
