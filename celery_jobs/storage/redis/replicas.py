@@ -5,13 +5,13 @@ it away is that a replica, which is the new master, no longer answers.
 """
 
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
 import redis
 
 from celery_jobs.errors import QueueUnavailable
+from celery_jobs.storage.redis.connection import Command, Connection
 
 #: How often a master with no replica is checked against the Sentinels.
 SENTINEL_SECONDS = 0.5
@@ -23,19 +23,15 @@ class Replicas:
         #: By the master's address: how many replicas keep up, and when a Sentinel last named it.
         self._seen: dict[tuple[str, int], tuple[int, float]] = {}
 
-    def write(
-        self, connection: Any, ask: Callable[[tuple[Any, ...]], Any], command: tuple[Any, ...]
-    ) -> Any:
-        if not connection._sock:
-            ask(("PING",))  # So that it knows its address.
-        address, now = (connection.host, connection.port), time.monotonic()
+    def write(self, connection: Connection, command: Command) -> Any:
+        address, now = connection.address, time.monotonic()
         expected, asked = self._seen.get(address) or (self._known_replicas(), 0.0)
-        expected = expected or ask(("WAIT", 0, 0))
-        reply = ask(command)
-        found = expected and ask(("WAIT", expected, int(self._timeout * 500)))
+        expected = expected or connection.run(("WAIT", 0, 0))
+        reply = connection.run(command)
+        found = expected and connection.run(("WAIT", expected, int(self._timeout * 500)))
         if found < expected or (not found and now - asked > SENTINEL_SECONDS):
             if self._named_master() != address:
-                connection.disconnect()
+                connection.close()
                 raise QueueUnavailable("Redis is failing over to another master")
             asked = now
         self._seen = {address: (found, asked)}

@@ -7,11 +7,19 @@
 -- jobs, messages, errors   hashes by job key; jobs holds the other fields as JSON
 -- tokens, running          a running job's token, and its lease's end
 -- ready:Q, scheduled:Q,    sorted by "place": the priority, reversed, and then the key
---   blocked:Q, line:L:Q
+--   blocked:Q, line:W:Q      (line:W:Q is wait queue W of queue Q)
+-- wait_queues              "W:Q" for each wait queue that may hold blocked jobs
 -- due:Q                    places by the time at which they become ready
 -- failed, prunable, group:G   sorted by the time of failure and then the key
 -- prunable_usage           the count and bytes of the prunable failures, once they have been counted
 -- ids                      "id NUL key"
+-- state:K, with_state      the named values of job K, and the keys of the jobs that have any
+-- last_key                 the latest job key, less 10^12
+-- value:N, board:T         a value or set, and the stream of a topic's messages
+-- news                     the channel of notifications
+--
+-- In a job's JSON, `line` is its wait queue and `ties` its locks. An empty field is left out, so a
+-- missing `rank` is 0. A job from a schema 1 sender may have its batch only in `ties`.
 --
 -- Numbers that need over 14 digits travel as text: Lua would round them.
 
@@ -20,7 +28,8 @@ local request = cjson.decode(ARGV[1])
 local call = redis.call
 local clock = call('TIME')
 local now = clock[1] + clock[2] / 1e6
-local news, deferred = {}, {}
+-- The queues and topics whose watchers `reply` notifies.
+local notify = {}
 
 local function at(delay) return string.format('%.6f', now + delay) end
 
@@ -44,7 +53,7 @@ local function load(key)
 end
 
 local function reply(value)
-  for topic in pairs(news) do redis.pcall('PUBLISH', P .. 'news', topic) end
+  for topic in pairs(notify) do redis.pcall('PUBLISH', P .. 'news', topic) end
   return value
 end
 

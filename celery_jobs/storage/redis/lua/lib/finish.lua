@@ -17,6 +17,7 @@ local function apply(job, outcome)
   elseif action == 'block' then
     job.line = outcome.wait_queue
     enter(job, 'blocked')
+    if job.line then call('ZADD', P .. 'wait_queues', '0', job.line .. ':' .. job.queue) end
   elseif delay > 0 then
     job.available_at = at(delay)
     enter(job, 'scheduled', job.available_at)
@@ -49,4 +50,17 @@ local function finish(ended)
   delete(completed)
   push(follow_ups)
   return write_values(values, ended.limits)
+end
+
+-- Take back up to `limit` running jobs whose lease had ended at `instant`. Returns how many.
+local function reap(instant, limit)
+  local before = string.format('(%.6f', instant)
+  local lost = call('ZRANGEBYSCORE', P .. 'running', '-inf', before, 'LIMIT', 0, limit)
+  end_claims(lost)
+  for _, key in ipairs(lost) do
+    local job = load(key)
+    job.lost = (job.lost or 0) + 1
+    enter(job, 'ready')
+  end
+  return #lost
 end

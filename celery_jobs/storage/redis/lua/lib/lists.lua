@@ -1,8 +1,14 @@
--- Adding a job to the sorted lists of its state.
+-- Moving a job into and out of the sorted lists of its state.
 
 local function place(job) return (500 - job.priority) .. job.key end
 
-local function line_key(line, queue) return P .. 'line:' .. line .. ':' .. queue end
+local function wait_queue_key(name, queue) return P .. 'line:' .. name .. ':' .. queue end
+
+local function leave_wait_queue(name, queue, members)
+  local key = wait_queue_key(name, queue)
+  each_slice(members, 'ZREM', key)
+  if call('EXISTS', key) == 0 then call('ZREM', P .. 'wait_queues', name .. ':' .. queue) end
+end
 
 local function group_of(job) return job.queue .. '\0' .. job.name .. '\0' .. job.error end
 
@@ -47,9 +53,9 @@ local function enter(job, state, deadline, write)
     write('ZADD', P .. state .. ':' .. job.queue, '0', place(job))
     if deadline then write('ZADD', P .. 'due:' .. job.queue, deadline, place(job)) end
     if job.line and state ~= 'scheduled' then
-      write('ZADD', line_key(job.line, job.queue), '0', place(job))
+      write('ZADD', wait_queue_key(job.line, job.queue), '0', place(job))
     end
-    if state ~= 'blocked' then news[job.queue] = true end
+    if state ~= 'blocked' then notify[job.queue] = true end
   end
   save(job, write)
 end
@@ -68,13 +74,19 @@ local function leave(job)
   end
   call('ZREM', P .. job.state .. ':' .. job.queue, place(job))
   if job.state ~= 'ready' then call('ZREM', P .. 'due:' .. job.queue, place(job)) end
-  if job.line then call('ZREM', line_key(job.line, job.queue), place(job)) end
+  if job.line then leave_wait_queue(job.line, job.queue, {place(job)}) end
   if job.cancelled then call('SREM', P .. 'cancelled:' .. job.queue, job.key) end
 end
 
 local function delete(jobs)
   local keys, ids = {}, {}
-  for i, job in ipairs(jobs) do keys[i], ids[i] = job.key, job.id .. '\0' .. job.key end
+  for i, job in ipairs(jobs) do
+    keys[i], ids[i] = job.key, job.id .. '\0' .. job.key
+    if job.has_state then
+      call('DEL', P .. 'state:' .. job.key)
+      call('SREM', P .. 'with_state', job.key)
+    end
+  end
   for _, hash in ipairs({'jobs', 'messages', 'errors'}) do each_slice(keys, 'HDEL', P .. hash) end
   each_slice(ids, 'ZREM', P .. 'ids')
 end

@@ -1,6 +1,8 @@
 -- Storing new jobs, and waking blocked ones. Needs lists.
 
--- Like call, for writes that can share a command with others to the same key. They wait for settle.
+local deferred = {}
+
+-- Like `call`, but writes to one key share a command, which `write_deferred` runs.
 local function defer(command, key, a, b)
   local pending = deferred[key]
   if not pending then
@@ -11,17 +13,17 @@ local function defer(command, key, a, b)
   pending[#pending + 1] = b
 end
 
-local function settle()
+local function write_deferred()
   for key, pending in pairs(deferred) do each_slice(pending, pending.command, key) end
   deferred = {}
 end
 
-local function wake(line, queue, count, delay)
-  for _, member in ipairs(call('ZRANGE', line_key(line, queue), 0, count - 1)) do
+local function wake(wait_queue, queue, count, delay)
+  for _, member in ipairs(call('ZRANGE', wait_queue_key(wait_queue, queue), 0, count - 1)) do
     local job = load(key_of(member))
     if job.state == 'blocked' and delay > 0 then
       call('ZADD', P .. 'due:' .. queue, 'LT', at(delay), member)
-      news[queue] = true
+      notify[queue] = true
     elseif job.state == 'blocked' then
       leave(job)
       enter(job, 'ready')
@@ -29,11 +31,26 @@ local function wake(line, queue, count, delay)
   end
 end
 
+-- Reserve `count` keys, and return the one before the first. All have 13 digits, to sort as text.
+--
+-- A flush or a restore sets the counter back. So it is kept above the highest key that the caller
+-- has seen, and above a clock that counts 5,000 a second from 2026, for the 50 years that fit.
+local function reserve_keys(count)
+  local last = call('INCRBY', P .. 'last_key', count) - count
+  local by_clock = math.floor((now - 1767225600) * 5000)
+  local least = math.max(by_clock < 8e12 and by_clock or 0, (request.seen_key or 0) - 1e12)
+  if last < least then
+    last = least
+    call('SET', P .. 'last_key', string.format('%d', last + count))
+  end
+  return 1e12 + last
+end
+
+-- Returns the last job's key.
 local function push(jobs)
-  if #jobs == 0 then return end
-  -- All keys have 13 digits, so that they sort as text.
-  local base = 1e12 + call('INCRBY', P .. 'last_key', #jobs) - #jobs
-  local lines, queues, created = {}, {}, at(0)
+  if #jobs == 0 then return 0 end
+  local base = reserve_keys(#jobs)
+  local wait_queues, queues, created = {}, {}, at(0)
   for i, job in ipairs(jobs) do
     -- A prunable job's message is measured as soon as the job enters its lists.
     local write = #jobs > 1 and not job.prunable and defer or call
@@ -45,9 +62,13 @@ local function push(jobs)
     job.message, job.errors, job.delay = nil, nil, nil
     enter(job, job.state, job.available_at, write)
     queues[job.queue] = true
-    if job.state == 'blocked' then lines[line_key(job.line, job.queue)] = job end
+    if job.state == 'blocked' then wait_queues[job.line .. ':' .. job.queue] = job end
   end
-  settle()
+  write_deferred()
   for queue in pairs(queues) do call('SADD', P .. 'queues', queue) end
-  for _, job in pairs(lines) do wake(job.line, job.queue, 1, 0) end
+  for name, job in pairs(wait_queues) do
+    call('ZADD', P .. 'wait_queues', '0', name)
+    wake(job.line, job.queue, 1, 0)
+  end
+  return base + #jobs
 end

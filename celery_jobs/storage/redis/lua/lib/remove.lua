@@ -10,6 +10,7 @@ local function cancel_job(job)
   if call('HEXISTS', P .. 'tokens', job.key) == 1 then
     job.cancelled = true
     save(job)
+    notify[request.control_topic] = true
   elseif job.state ~= 'failed' then
     leave(job)
     job.cancelled = true

@@ -1,0 +1,101 @@
+"""What all parts of the Redis storage share: running scripts, and checking the server."""
+
+import re
+import time
+from typing import Any
+
+from celery_jobs.errors import ConfigurationError
+from celery_jobs.storage.full import FullStorage
+from celery_jobs.storage.redis.connection import SchemaChanged
+from celery_jobs.storage.redis.encoding import (
+    Payload,
+)
+from celery_jobs.storage.redis.memory import Memory
+from celery_jobs.storage.redis.schema import migrate
+from celery_jobs.storage.redis.scripts import run_script
+from celery_jobs.storage.redis.server import Server
+
+MIN_SERVER_VERSION = (6, 2)
+#: How long a reading of `maxmemory` is trusted.
+MEMORY_SECONDS = 1.0
+
+
+class RedisBase(FullStorage):
+    def __init__(self, server: Server) -> None:
+        self._server, self._prefix = server, server.prefix
+        self._checked = False
+        self._memory, self._memory_until = Memory(0, False), 0.0
+        #: A high key that this process has seen. New keys stay above it if Redis loses its counter.
+        self._seen_key = 0
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._server,)
+
+    def _send(
+        self, script: str, request: Any, payload: Payload | None = None, *, replicated: bool = False
+    ) -> Any:
+        blobs = payload.blobs if payload else ()
+        self.check()
+        try:
+            return run_script(self._server, script, request, blobs, replicated)
+        except SchemaChanged:
+            self._checked = False
+        self.check()
+        return run_script(self._server, script, request, blobs, replicated)
+
+    def _run(self, script: str, **request: Any) -> Any:
+        return self._send(script, {k: v for k, v in request.items() if v is not None})
+
+    def _set(self, name: str) -> set[str]:
+        return {member.decode() for member in self._server.run("SMEMBERS", self._prefix + name)}
+
+    def _info(self, *section: str) -> dict[str, str]:
+        text = self._server.run("INFO", *section).decode(errors="replace")
+        return dict(re.findall(r"(\w+):(\S*)", text))
+
+    def check(self) -> None:
+        if self._checked:
+            return
+        info = self._info()
+        if (policy := info.get("maxmemory_policy", "")).startswith("allkeys"):
+            raise ConfigurationError(
+                f"This Redis has maxmemory-policy {policy}, and would drop jobs when it fills up; "
+                "set maxmemory-policy to noeviction, or point jobs_database_url at another server"
+            )
+        if tuple(map(int, re.findall(r"\d+", info["redis_version"]))) < MIN_SERVER_VERSION:
+            raise ConfigurationError(f"This Redis is {info['redis_version']}; use 6.2 or later")
+        migrate(self._server)
+        self._checked = True
+
+    def warnings(self) -> list[str]:
+        info, found = self._info(), []
+        if info.get("aof_enabled") == "0":
+            found += [
+                "A restart of Redis loses the jobs since its last snapshot; set appendonly yes"
+            ]
+        if info.get("maxmemory_policy", "").startswith("volatile") and info["maxmemory"] != "0":
+            found += [
+                "When this Redis fills up, it keeps jobs but drops results and the state of "
+                "throttles; set maxmemory-policy to noeviction"
+            ]
+        return found
+
+    def close(self) -> None:
+        self._server.close()
+
+    def capacity(self) -> int:
+        if time.monotonic() >= self._memory_until:
+            info = self._info("memory")
+            evicts = info.get("maxmemory_policy", "").startswith("volatile")
+            self._memory = Memory(int(info.get("maxmemory", 0)), evicts)
+            self._memory_until = time.monotonic() + MEMORY_SECONDS
+        return self._memory.limit
+
+    def evicts(self) -> bool:
+        return bool(self.capacity()) and self._memory.evicts
+
+    def check_room(self) -> None:
+        self._server.run("SETRANGE", f"{self._prefix}nothing", 0, "")  # This makes no key.
+
+    def _result_limits(self) -> dict[str, float] | None:
+        return self._memory.result_limits() if self.capacity() else None
