@@ -71,13 +71,19 @@ def usual_headers(id: str) -> dict[str, Any]:
 _USUAL, _IDS = usual_headers(""), ("id", "root_id")
 
 
-def unusual_headers(headers: dict[str, Any], id: str) -> str:
-    """As JSON, those that are to be sealed and differ from `usual_headers`."""
-    unusual = {
+def unusual_headers(headers: dict[str, Any], id: str) -> dict[str, Any]:
+    """Those that differ from `usual_headers`."""
+    return {
         name: value
         for name, value in headers.items()
-        if name not in UNSEALED and value != (id if name in _IDS else _USUAL.get(name, _USUAL))
+        if value != (id if name in _IDS else _USUAL.get(name, _USUAL))
     }
+
+
+def headers_to_seal(unusual: dict[str, Any]) -> str:
+    """As JSON, the copy of a message's unusual headers that goes inside its ciphertext."""
+    if not UNSEALED.isdisjoint(unusual):
+        unusual = {name: value for name, value in unusual.items() if name not in UNSEALED}
     try:
         return (codec.plain_json(unusual) or codec.to_json(unusual).encode()).decode()
     except (TypeError, ValueError, RecursionError) as error:
@@ -95,15 +101,22 @@ class Message(NamedTuple):
         return f"<Message of {len(self.body)} bytes>"
 
     def pack(self, encode: Any = codec.to_json) -> bytes:
+        fields = [VERSION, self.content_type, self.content_encoding, self.headers, self.properties]
         try:
-            head = codec.plain_json(fields := [VERSION, *self[:4]]) or encode(fields).encode()
+            head = codec.plain_json(fields) or encode(fields).encode()
         except (TypeError, ValueError, RecursionError) as error:
             raise EncodeError(f"A header or option cannot be stored as JSON: {error}") from None
         return b"%b\n%b" % (head, self.body)
 
     def pack_short(self, id: str) -> bytes:
-        """Its headers and properties must hold only JSON's own types."""
-        return b"%b\n%b" % (msgspec.json.encode((VERSION, *self[:4], id)), self.body)
+        """For a message that has only its unusual headers. Where the short form cannot hold all
+        of its values, it takes the long one."""
+        kind, encoding, headers, properties, body = self
+        head = codec.plain_json([VERSION, kind, encoding, headers, properties, id])
+        if head and "correlation_id" not in properties and b"__type__" not in head:
+            return b"%b\n%b" % (head, body)
+        headers, properties = usual_headers(id) | headers, {"correlation_id": id, **properties}
+        return Message(kind, encoding, headers, properties, body).pack()
 
     @classmethod
     def unpack(cls, message: bytes) -> "Message":
@@ -148,58 +161,46 @@ class Message(NamedTuple):
     ) -> "Message":
         route = {"exchange": exchange, "routing_key": key}
         kept = {name: value for name, value in properties.items() if value is not None}
-        return Message(*self[:3], {**kept, "priority": priority, "delivery_info": route}, self.body)
+        return self._replace(properties={**kept, "priority": priority, "delivery_info": route})
 
     def redelivered(self) -> "Message":
         return self._replace(properties={**self.properties, REDELIVERED_PROPERTY: True})
 
     def publish_options(self) -> dict[str, Any]:
-        return dict(zip(self._fields[:3], self[:3], strict=True))
+        """The arguments of `Producer.publish` that send this body as it is."""
+        names = "content_type", "content_encoding", "headers"
+        return {name: getattr(self, name) for name in names}
 
-    def checked_job(self, queue: str, priority: int, app: Any) -> NewJob:
-        """The job for a message that is being sent. Raises where the sender has to fix it."""
-        headers = self.headers
-        for what, value in (
-            ("task_id", headers["id"]),
-            ("name", headers["task"]),
-            ("queue", queue),
-        ):
-            if not parsing.is_label(value):
-                raise parsing.bad_label(what, value)
-        delay = timing.seconds_until(headers["eta"], app) if headers.get("eta") else 0.0
-        job = self._job(headers["id"], headers["task"], queue, priority, delay, codec.to_json)
-        if len(job.message) - len(self.body) > MAX_HEAD_BYTES:
-            raise PayloadTooLarge(f"The headers of {job.name} take over {MAX_HEAD_BYTES:,} bytes")
-        return job
-
-    def job(self, queue: str, priority: int, app: Any) -> NewJob:
-        """The job for a message from anywhere, however odd: the worker judges it later."""
-        id, name = (self.headers.get(field) for field in ("id", "task"))
-        try:
-            delay = timing.seconds_until(eta, app) if (eta := self.headers.get("eta")) else 0.0
-        except ValueError:
-            delay = 0.0
-        return self._job(
-            str(id) if parsing.is_label(id) else uuid(),
-            str(name) if parsing.is_label(name) else "(unknown)",
-            queue,
-            priority,
-            delay,
-            _leniently,
-        )
-
-    def _job(
-        self, id: str, name: str, queue: str, priority: int, delay: float, encode: Any
+    def job(
+        self, queue: str, priority: int, app: Any, scope: str = "", draft_id: str | None = None
     ) -> NewJob:
-        wire, errors, retries = self, "", self.headers.get("retries")
-        if HISTORY_HEADER in self.headers:
-            wire = self._replace(headers=dict(self.headers))
-            errors = take_history(wire.headers)
+        """The job that stores this message. Callers that have a runtime use `builder.new_job`.
+
+        A message that is being built has a `draft_id`, and raises where its sender has to fix it.
+        Any other is taken however odd it is, for the worker to judge.
+        """
+        message, headers, errors, delay = self, self.headers, "", 0.0
+        if HISTORY_HEADER in headers:
+            message = self._replace(headers=dict(headers))
+            errors = take_history(message.headers)
+        if eta := headers.get("eta"):
+            try:
+                delay = timing.seconds_until(eta, app)
+            except ValueError:
+                if draft_id:
+                    raise
+        if draft_id:
+            id, name, data = draft_id, headers["task"], message.pack_short(draft_id)
+            if len(data) - len(self.body) > MAX_HEAD_BYTES:
+                raise PayloadTooLarge(f"The headers of {name} take over {MAX_HEAD_BYTES:,} bytes")
+        else:
+            id = headers["id"] if parsing.is_label(headers.get("id")) else uuid()
+            name = headers["task"] if parsing.is_label(headers.get("task")) else "(unknown)"
+            data = message.pack(_leniently)
+        retries = headers.get("retries")
         attempts = retries if type(retries) is int and 0 < retries < MAX_ATTEMPTS else 0
-        message = wire.pack(encode)
-        if delay > 0:
-            return NewJob(id, name, queue, priority, message, "scheduled", delay, attempts, errors)
-        return NewJob(id, name, queue, priority, message, "ready", 0.0, attempts, errors)
+        state: Literal["scheduled", "ready"] = "scheduled" if delay else "ready"
+        return NewJob(id, name, queue, priority, data, state, delay, attempts, errors, scope=scope)
 
     def payload(self, policy: Policy, accept: Set[str]) -> tuple[Any, Any, dict[str, Any]]:
         """Its args, kwargs and canvas. Raises whatever its serializer does."""

@@ -18,7 +18,9 @@ def job_priority(what: str, value: Any) -> int:
 def seconds_until(eta: Any, app: Any) -> float:
     """Storage gets a wait, not an instant, so a clock that is off here does not move the job."""
     try:
-        instant = maybe_make_aware(maybe_iso8601(eta), app.timezone if app else None)
+        instant = maybe_iso8601(eta)
+        if instant.tzinfo is None:
+            instant = maybe_make_aware(instant, app.timezone if app else None)
         return max(0.0, float((instant - datetime.now(timezone.utc)).total_seconds()))
     except (AttributeError, ValueError, TypeError, OverflowError):
         raise ConfigurationError(f"eta is {eta!r:.80}; use a datetime") from None

@@ -35,9 +35,8 @@ def timed_connection(runtime: Runtime) -> Iterator[Any]:
             yield connection
             connection.release()
     finally:
-        with (
-            interruption.suppress_errors()
-        ):  # Skip the closing handshake: a frozen broker would not answer.
+        # Skip the closing handshake: a frozen broker would not answer.
+        with interruption.suppress_errors():
             connection.collect(socket_timeout=0.01)
 
 

@@ -9,9 +9,8 @@ from collections.abc import Collection
 from typing import Any
 
 import msgspec
-from kombu import serialization
-from kombu.utils.encoding import ensure_bytes
 
+from celery_jobs import codec
 from celery_jobs.encryption import envelope
 from celery_jobs.encryption.keys import Keyring
 from celery_jobs.errors import DecryptionError
@@ -37,10 +36,10 @@ _read_place = msgspec.json.Decoder(Place).decode
 
 
 def seal_value(keyring: Keyring, id: str, place: Place, value: Any, serializer: str) -> str:
-    content_type, encoding, data = serialization.dumps(value, serializer)
+    content_type, encoding, data = codec.dumps(value, serializer)
     context = msgspec.json.encode(place).decode()
     label = envelope.Label("result", str(id), content_type, encoding, context=context)
-    return MARK + envelope.seal_text(keyring, label, ensure_bytes(data))
+    return MARK + envelope.seal_text(keyring, label, data)
 
 
 def sealed_text(value: Any) -> str | None:
@@ -64,5 +63,5 @@ def open_value(
             f"The ciphertext was moved: it was encrypted as the {sealed_for.field} of state "
             f"{sealed_for.state}"
         )
-    value = serialization.loads(data, label.content_type, label.content_encoding, accept=accept)
+    value = codec.loads(data, label.content_type, label.content_encoding, accept)
     return value, sealed_for

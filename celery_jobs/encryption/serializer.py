@@ -15,21 +15,16 @@ from celery_jobs.plugin import SERIALIZER, SERIALIZER_NAME
 serialization.register(SERIALIZER_NAME, *SERIALIZER)
 
 
-class Plaintext(tuple[Keyring, Label, bytes]):
-    """What the encoder takes: kombu tells a serializer neither the app nor the task."""
-
-
 def task_owner(name: object) -> str:
     return f"task:{name}"
 
 
 def encode(data: Any) -> bytes:
-    if not isinstance(data, Plaintext):
-        raise TypeError(
-            f"{SERIALIZER_NAME!r} is applied for you whenever QUEUE_KEY is set; "
-            "name an ordinary serializer, such as 'json'"
-        )
-    return envelope.seal(*data)
+    """kombu tells a serializer neither the app nor the task, so the builder does the encrypting."""
+    raise TypeError(
+        f"{SERIALIZER_NAME!r} is applied for you whenever QUEUE_KEY is set; "
+        "name an ordinary serializer, such as 'json'"
+    )
 
 
 def unwrap(data: bytes, keyring: Keyring, expected: tuple[str, str] | None) -> tuple[Label, bytes]:

@@ -1,12 +1,14 @@
-"""Where the publish step puts a job: stored at once, or kept back to be stored with others."""
+"""Where a new job goes: to the storage at once, into a buffer that is stored in a few writes, or
+into the write that ends the running job."""
 
 import logging
 import pickle
 import tempfile
+import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
-from typing import IO, Any, Protocol
+from typing import IO, Any, NamedTuple, ParamSpec, TypeVar
 
 from celery_jobs import interruption
 from celery_jobs.errors import QueueUnavailable
@@ -18,25 +20,31 @@ from celery_jobs.storage import NewJob, Storage, require_full
 
 logger = logging.getLogger(__name__)
 
+P = ParamSpec("P")
+T = TypeVar("T")
+Target = Storage
+
 CHUNK_JOBS = 1000
 CHUNK_BYTES = 8 * 1024 * 1024
 
 
-class Target(Protocol):
-    """A storage, or the outlet to a broker."""
+class PlainTask(NamedTuple):
+    """A task for a stock broker that waits for a commit."""
 
-    def push(self, jobs: Sequence[NewJob]) -> None: ...
+    name: str
+    id: str
+    publish: Callable[[], None]
 
 
 class DispatchBuffer:
-    """Jobs that are kept back. All but the last chunk wait in a temporary file with no name."""
+    """Jobs that are not stored yet. All but the last chunk wait in an unnamed temporary file."""
 
     def __init__(self) -> None:
         #: Set to store them only after a commit.
         self.on_commit: Callable[[HeldJobs], None] | None = None
         #: Whether the caller has said when to store them, which outranks `Job.after_commit`.
         self.decided = False
-        #: A storage for all of them, even those bound for a broker. True: the usual one.
+        #: A storage for all of them, even plain tasks beside a broker. True: the usual one.
         self.storage: Any = None
         #: Set for a batch, whose members are stored even in eager mode.
         self.in_batch = False
@@ -44,96 +52,138 @@ class DispatchBuffer:
         self.duplicates: dict[str, str] = {}
         #: The ids that their senders chose, and may look up though the jobs are duplicates.
         self.chosen_ids: set[str] = set()
-        self._runtimes: dict[Target, Runtime] = {}
-        self._spilled: list[Target] = []
+        #: The id that `dispatch` has made up for the job that it is sending.
+        self.generated_id: str | None = None
+        #: By Job name: its debounce period, which counts from when a job is stored.
+        self.min_delays: dict[str, float] = {}
+        self.plain_tasks: list[PlainTask] = []
+        self._runtimes: dict[Storage, Runtime] = {}
+        self._spilled: list[Storage] = []
         self._file: IO[bytes] | None = None
-        self._last: dict[Target, list[NewJob]] = {}
+        self._last: dict[Storage, list[NewJob]] = {}
         self._bytes = 0
+        #: The delays of the jobs in here count from this moment.
+        self._created_at = time.monotonic()
 
-    def add(self, runtime: Runtime, target: Target, job: NewJob) -> None:
-        self._runtimes[target] = runtime
-        chunk = self._last.setdefault(target, [])
-        if chunk and (len(chunk) >= CHUNK_JOBS or self._bytes >= CHUNK_BYTES):
+    def add(self, runtime: Runtime, storage: Storage, job: NewJob) -> None:
+        if (chunk := self._last.get(storage)) is None:
+            self._runtimes[storage] = runtime
+            chunk = self._last[storage] = []
+        elif len(chunk) >= CHUNK_JOBS or self._bytes >= CHUNK_BYTES:
             self._file = self._file or tempfile.TemporaryFile()  # noqa: SIM115
-            pickle.dump([tuple(one) for one in chunk], self._file)
-            self._spilled.append(target)
+            pickle.dump(list(map(tuple, chunk)), self._file)
+            self._spilled.append(storage)
             chunk.clear()
             self._bytes = 0
+        if job.delay:
+            job = job._replace(delay=job.delay + time.monotonic() - self._created_at)
         chunk.append(job)
         self._bytes += len(job.message)
 
     def __len__(self) -> int:
-        """In chunks."""
+        """The number of chunks."""
         return len(self._spilled) + len(self._last)
 
     def __bool__(self) -> bool:
         return True
 
-    def chunks(self) -> Iterator[tuple[Target, list[NewJob]]]:
+    def chunks(self) -> Iterator[tuple[Storage, list[NewJob]]]:
+        """The jobs, each with what is left of its delay. Call it only once."""
         if self._file:
             with self._file:
                 self._file.seek(0)
-                for target in self._spilled:
-                    yield target, list(map(NewJob._make, pickle.load(self._file)))
-        yield from self._last.items()
+                for storage in self._spilled:
+                    yield storage, self._aged(list(map(NewJob._make, pickle.load(self._file))))
+        for storage, chunk in self._last.items():
+            yield storage, self._aged(chunk)
+
+    def _aged(self, jobs: list[NewJob]) -> list[NewJob]:
+        age, least = time.monotonic() - self._created_at, self.min_delays.get
+        return [
+            job._replace(delay=max(job.delay - age, least(job.name, 0.0))) if job.delay else job
+            for job in jobs
+        ]
 
     def move_to(self, other: "DispatchBuffer") -> None:
         other.chosen_ids |= self.chosen_ids
-        for target, chunk in self.chunks():
+        other.min_delays |= self.min_delays
+        other.plain_tasks += self.plain_tasks
+        for storage, chunk in self.chunks():
             for job in chunk:
-                other.add(self._runtimes[target], target, job)
+                other.add(self._runtimes[storage], storage, job)
 
     def store(self) -> None:
-        for target, chunk in self.chunks():
-            found = push(self._runtimes[target], target, chunk)
-            self.duplicates |= found
-            awaited = (
-                found if self.on_commit else {i: found[i] for i in found.keys() & self.chosen_ids}
-            )
-            _end_duplicates(self._runtimes[target], chunk, awaited)
+        for storage, chunk in self.chunks():
+            runtime = self._runtimes[storage]
+            if found := push(runtime, storage, chunk):
+                self.duplicates |= found
+                known = found.keys() if self.on_commit else found.keys() & self.chosen_ids
+                _end_duplicates(runtime, chunk, {id: found[id] for id in known})
+        for task in self.plain_tasks:
+            task.publish()
 
     def close(self) -> None:
+        """Store the jobs, now or after the commit."""
         if self.on_commit:
-            names = ((job.name, job.id) for _, chunk in self.chunks() for job in chunk)
-            self.on_commit(HeldJobs(self.store, names))
+            self.on_commit(HeldJobs(self.store, self._names()))
         else:
             self.store()
 
+    def _names(self) -> Iterator[tuple[str, str]]:
+        yield from ((job.name, job.id) for _, chunk in self.chunks() for job in chunk)
+        yield from ((task.name, task.id) for task in self.plain_tasks)
 
-_pile: ContextVar[DispatchBuffer | None] = ContextVar("celery_jobs.pile", default=None)
-current_buffer = _pile.get
-
-
-def put(runtime: Runtime, target: Target, job: NewJob) -> None:
-    pile, attempt = _pile.get(), current_attempt.get()
-    is_held = pile and (pile.on_commit or pile.storage)
-    if attempt and not is_held and isinstance(target, Storage) and attempt.is_followed_by(job.id):
-        attempt.follow_ups.append(job)
-    elif pile:
-        pile.add(runtime, target, job)
-    else:
-        _end_duplicates(runtime, [job], push(runtime, target, [job]))
-
-
-def _end_duplicates(runtime: Runtime, jobs: Sequence[NewJob], twins: dict[str, str]) -> None:
-    """For jobs whose sender holds their own ids, and may be waiting for their results."""
-    for job in jobs:
-        if twins.get(job.id, job.id) != job.id and not runtime.tasks[job.name].ignore_result:
-            backend = runtime.tasks[job.name].backend
+    def collect(self, send: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+        """Call `send`, and keep the jobs that it sends in this buffer."""
+        outer = _current.get()
+        try:
             try:
-                backend.mark_as_revoked(job.id, f"duplicate of {twins[job.id]}")
-            except Exception as error:  # The dispatch itself has succeeded.
-                interruption.reraise(error)
-                logger.exception("The result backend did not take the end of %s", job.id)
+                _current.set(self)
+                return send(*args, **kwargs)
+            finally:
+                _current.set(outer)
+        finally:
+            # Twice, as a time limit can land on either line. If the buffer stayed in place, later
+            # jobs would vanish into it.
+            _current.set(outer)
 
 
-def push(runtime: Runtime, target: Target, jobs: Sequence[NewJob]) -> dict[str, str]:
+_current: ContextVar[DispatchBuffer | None] = ContextVar("celery_jobs.buffer", default=None)
+current_buffer = _current.get
+
+
+def gather(send: Callable[[DispatchBuffer], T]) -> tuple[T, dict[str, str]]:
+    """Call `send`, then store its jobs in a few writes, or none of them if it raises.
+
+    Inside another buffer, they join that one. Return the result, and the buffer's `duplicates`.
+    """
+    if outer := _current.get():
+        return send(outer), outer.duplicates
+    buffer = DispatchBuffer()
+    result = buffer.collect(send, buffer)
+    buffer.close()
+    return result, buffer.duplicates
+
+
+def put(runtime: Runtime, storage: Storage, job: NewJob) -> None:
+    buffer, attempt = _current.get(), current_attempt.get()
+    is_held = buffer is not None and (buffer.on_commit or buffer.storage)
+    if attempt and not is_held and attempt.is_followed_by(job.id):
+        attempt.follow_ups.append(job)
+    elif buffer is not None:
+        buffer.add(runtime, storage, job)
+    elif duplicates := push(runtime, storage, [job]):
+        _end_duplicates(runtime, [job], duplicates)
+
+
+def push(runtime: Runtime, storage: Storage, jobs: Sequence[NewJob]) -> dict[str, str]:
+    """Write the jobs. Return, by the id of each duplicate, the id of the job that it repeats."""
     duplicates: dict[str, str] = {}
     try:
         if any(job.locks for job in jobs):
-            duplicates = engine.store(require_full(target, "A flow rule"), jobs)
+            duplicates = engine.store(require_full(storage, "A flow rule"), jobs)
         else:
-            target.push(jobs)
+            storage.push(jobs)
     except QueueUnavailable as error:
         error.id = jobs[0].id
         raise
@@ -141,50 +191,55 @@ def push(runtime: Runtime, target: Target, jobs: Sequence[NewJob]) -> dict[str, 
     return duplicates
 
 
+def _end_duplicates(runtime: Runtime, jobs: Sequence[NewJob], originals: dict[str, str]) -> None:
+    """End the results of duplicates whose senders hold their ids, and may be waiting on them."""
+    for job in jobs:
+        if originals.get(job.id, job.id) != job.id and not runtime.tasks[job.name].ignore_result:
+            backend = runtime.tasks[job.name].backend
+            try:
+                backend.mark_as_revoked(job.id, f"duplicate of {originals[job.id]}")
+            except Exception as error:  # The dispatch itself has succeeded.
+                interruption.reraise(error)
+                logger.exception("The result backend did not take the end of %s", job.id)
+
+
 @contextmanager
-def onto(pile: DispatchBuffer | None) -> Iterator[None]:
-    token = _pile.set(pile)
+def onto(buffer: DispatchBuffer) -> Iterator[None]:
+    """`buffer.collect` for a block. Prefer that method: a time limit that lands inside contextlib
+    leaves the buffer in place for as long as its traceback lives."""
+    outer = _current.get()
     try:
-        yield
+        try:
+            _current.set(buffer)
+            yield
+        finally:
+            _current.set(outer)
     finally:
-        _pile.reset(token)
+        _current.set(outer)
 
 
-@contextmanager
-def gathered() -> Iterator[DispatchBuffer]:
-    """Store the block's jobs in few writes once it has ended, and none of them if it raises.
-
-    Inside another such block, they join that one's.
-    """
-    if outer := _pile.get():
-        yield outer
-        return
-    with onto(pile := DispatchBuffer()):
-        yield pile
-    pile.close()
-
-
-class _Capture(DispatchBuffer):
+class _RetryCapture(DispatchBuffer):
     def __init__(self, attempt: Attempt) -> None:
         super().__init__()
         self._attempt, self.storage, self.decided = attempt, True, True
 
-    def add(self, runtime: Runtime, target: Target, job: NewJob) -> None:
+    def add(self, runtime: Runtime, storage: Storage, job: NewJob) -> None:
         if job.id == self._attempt.id:
             self._attempt.replacement = job
-        else:  # Sent by a handler of the publish signals.
-            push(runtime, target, [job])
+        else:  # Sent by a receiver of the publish signals.
+            push(runtime, storage, [job])
 
 
-def capture(attempt: Attempt) -> Any:
+def capture(attempt: Attempt) -> AbstractContextManager[None]:
     """Keep the message that `Task.retry` publishes, to be stored with the attempt's outcome."""
-    return onto(_Capture(attempt))
+    return onto(_RetryCapture(attempt))
 
 
 def marked(result: Any, duplicates: dict[str, str], app: Any) -> Any:
     """The result to give the caller: for a duplicate, that of the job that it repeats."""
-    twin = duplicates.get(result.id)
-    if twin:
-        result = app.AsyncResult(twin)
-    result.duplicate = bool(twin) or getattr(result, "duplicate", False)
+    if original := duplicates.get(result.id):
+        result = app.AsyncResult(original)
+        result.duplicate = True
+    elif getattr(result, "duplicate", None) is None:
+        result.duplicate = False
     return result

@@ -2,11 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from datetime import datetime
+from functools import partial
 from typing import Any
 
 from celery import Task
 from celery.canvas import Signature, chunks, maybe_signature, xmap, xstarmap
+from celery.exceptions import NotRegistered
 from celery.utils.functional import maybe_list
 from kombu import Connection, Queue, compression
 
@@ -15,8 +18,9 @@ from celery_jobs.definition.retries import is_job
 from celery_jobs.errors import ConfigurationError
 from celery_jobs.message import PRIORITY_PROPERTY
 from celery_jobs.publish import buffer, transactions
+from celery_jobs.publish.buffer import DispatchBuffer
 from celery_jobs.publish.held import HeldJobs
-from celery_jobs.publish.job_sender import made_up_id, new_id
+from celery_jobs.publish.job_sender import new_id
 from celery_jobs.runtime import Broker, Runtime
 from celery_jobs.storage import FullStorage, Storage
 
@@ -42,7 +46,7 @@ class Dispatcher:
             self._connection = self._options.pop("connection", None)
         if self._after_commit and self._connection is not None:
             raise ConfigurationError(
-                "connection= already ties the job to the commit; drop after_commit"
+                "connection= already stores the job with the commit; drop after_commit"
             )
         if self._options:
             _check(self._options)
@@ -78,27 +82,29 @@ class Dispatcher:
         """If one of them is bad, none is stored."""
         if runtime.is_eager:
             return [self._run_eagerly(signature, runtime) for signature in signatures]
-        outermost, later = (
-            not buffer.current_buffer(),
-            defaultdict[int, buffer.DispatchBuffer](buffer.DispatchBuffer),
-        )
-        with buffer.gathered() as pile:
-            pile.decided |= self._after_commit is not None or self._connection is not None
+        is_outermost = not buffer.current_buffer()
+        #: By transaction: the jobs that wait for its commit, where the others do not.
+        later = defaultdict[int, DispatchBuffer](DispatchBuffer)
+
+        def send_each(held: DispatchBuffer) -> list[Any]:
+            held.decided |= self._after_commit is not None or self._connection is not None
             if self._connection is not None:
-                pile.storage = _within(runtime, self._connection)
-            apart = outermost and not pile.decided
+                held.storage = _within(runtime, self._connection)
             results = []
-            for one in signatures:
+            for signature in signatures:
                 # Asked each time: a generator of signatures may be what begins the transaction.
-                pile.on_commit = pile.on_commit or self._transaction()
-                results.append(
-                    self._send_apart(one, runtime, pile, later)
-                    if apart and _may_await_a_commit(one)
-                    else self._send(one, runtime)
-                )
+                if self._after_commit and not held.on_commit:
+                    held.on_commit = self._transaction()
+                if is_outermost and not held.decided and _may_await_a_commit(signature, runtime):
+                    results.append(self._send_apart(signature, runtime, held, later))
+                else:
+                    results.append(self._send(signature, runtime))
+            return results
+
+        results, duplicates = buffer.gather(send_each)
         for waiting in later.values():
             waiting.close()
-        return [buffer.marked(result, pile.duplicates, runtime.app) for result in results]
+        return [buffer.marked(result, duplicates, runtime.app) for result in results]
 
     def _transaction(self) -> transactions.OnCommit | None:
         return transactions.transaction(self._after_commit) if self._after_commit else None
@@ -107,19 +113,24 @@ class Dispatcher:
         self,
         signature: Signature,
         runtime: Runtime,
-        now: buffer.DispatchBuffer,
-        later: dict[int, buffer.DispatchBuffer],
+        now: DispatchBuffer,
+        later: dict[int, DispatchBuffer],
     ) -> Any:
         """One signature's wait for a commit must not hold back, or drop, the others."""
-        with buffer.onto(own := buffer.DispatchBuffer()):
-            result = self._send(signature, runtime)
-        pile = later[id(signature.options.get("after_commit"))] if own.on_commit else now
-        pile.on_commit = own.on_commit
-        own.move_to(pile)
+        own = DispatchBuffer()
+        result = own.collect(self._send, signature, runtime)
+        shared = later[id(signature.options.get("after_commit"))] if own.on_commit else now
+        shared.on_commit = own.on_commit
+        own.move_to(shared)
         return result
 
     def send(self, signature: Signature, runtime: Runtime) -> Any:
-        if type(signature) is Signature and self._after_commit is None and self._connection is None:
+        if (
+            type(signature) is Signature
+            and self._after_commit is None
+            and self._connection is None
+            and not getattr(runtime.tasks.get(signature["task"]), "flow_rules", None)
+        ):
             return buffer.marked(self._send(signature, runtime), {}, runtime.app)
         return self.send_all([signature], runtime)[0]
 
@@ -134,15 +145,23 @@ class Dispatcher:
     def _send(self, signature: Signature, runtime: Runtime) -> Any:
         if type(signature) is not Signature:
             return self._prepared(signature, runtime, True).apply_async(**self._options)
-        self._check_priority(signature, runtime)
+        task = runtime.tasks.get(signature["task"])
+        if "priority" in self._for_all:
+            self._check_priority(signature, runtime)
         options = {**signature["options"], **self._options, **self._for_all, **self._for_first}
         if self._for_first:
             options.pop("delay", None)
         if not (task_id := options.get("task_id")):
-            made_up_id.set(task_id := new_id())
-            options["task_id"] = task_id
+            task_id = options["task_id"] = new_id()
+            if (held := buffer.current_buffer()) is not None:
+                held.generated_id = task_id
         # Not Signature.apply_async, which would let the signature's own eta beat `delay`.
-        send = signature._type.apply_async if signature._type else signature._apply_async
+        if task is None:
+            send = partial(runtime.app.send_task, signature["task"])
+            with suppress(NotRegistered):
+                send = signature.type.apply_async
+        else:
+            send = task.apply_async
         result = send(signature["args"], signature["kwargs"], **options)
         # Some projects' apply_async returns nothing.
         return runtime.app.AsyncResult(task_id) if result is None else result
@@ -185,10 +204,10 @@ class Dispatcher:
             )
 
 
-def _may_await_a_commit(signature: Signature) -> bool:
+def _may_await_a_commit(signature: Signature, runtime: Runtime) -> bool:
     if type(signature) is not Signature or "after_commit" in signature["options"]:
         return True
-    return signature._type is None or bool(getattr(signature._type, "after_commit", False))
+    return bool(getattr(runtime.tasks.get(signature["task"]), "after_commit", False))
 
 
 def _within(runtime: Runtime, connection: Any) -> Storage:
@@ -225,17 +244,22 @@ def _check(options: dict[str, Any]) -> None:
             raise ConfigurationError(
                 f"{name} takes a signature, as in Notify.s(), or a list of them"
             )
-    if (
-        method := options.get("compression")
-    ) and method not in compression._aliases | compression._encoders:
-        raise ConfigurationError(
-            f"compression is {method!r}; use one of {', '.join(compression._aliases)}"
-        )
+    if (method := options.get("compression")) and not _is_compression(method):
+        known = filter(_is_compression, ("gzip", "zlib", "bzip2", "lzma", "brotli", "zstd"))
+        raise ConfigurationError(f"compression is {method!r}; use one of {', '.join(known)}")
     for name in ("time_limit", "soft_time_limit", "expires"):
         if name == "expires" and isinstance(options.get(name), datetime):
             _instant(name, options[name])
         elif name in options:
             options[name] = parsing.seconds(name, options[name])
+
+
+def _is_compression(method: Any) -> bool:
+    try:
+        compression.get_encoder(method)
+    except (KeyError, TypeError):
+        return False
+    return True
 
 
 def _from_now(when: datetime | float) -> float:

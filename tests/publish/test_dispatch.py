@@ -1,6 +1,5 @@
 """`dispatch` and `dispatch_many`: their options, and what they refuse."""
 
-import pickle
 import threading
 from datetime import datetime, timedelta, timezone
 from types import SimpleNamespace
@@ -14,10 +13,8 @@ from kombu.exceptions import EncodeError, SerializerNotInstalled
 
 import celery_jobs
 from celery_jobs import ConfigurationError, Job, PayloadTooLarge, dispatch, dispatch_many
-from celery_jobs.message import Message
 from celery_jobs.runtime import runtime_of
 from tests.support.shop import Act, add, echo, note
-from tests.support.site import KEY_A
 
 
 @pytest.mark.parametrize(
@@ -182,34 +179,6 @@ def test_a_thread_with_no_current_app_uses_the_installed_one(site):
     thread.start()
     thread.join()
     assert counts == [2]
-
-
-@pytest.mark.parametrize("key", [None, KEY_A])
-@pytest.mark.parametrize("options", [{}, {"priority": 3, "queue": "mail", "countdown": 60}])
-@pytest.mark.parametrize("argument", ["é", "\ud800", (1, datetime(2030, 1, 1))], ids=ascii)
-def test_the_short_way_makes_what_celerys_does(site, key, options, argument):
-    def send():
-        result = Act.apply_async(["job"], {"data": argument}, "same", **options)
-        job = site.jobs.get(result)
-        wire = Message.unpack(job._record.message)
-        wire.headers["eta"] = bool(wire.headers["eta"])
-        seen = {name: getattr(result, name) for name in vars(site.app.AsyncResult("same"))}
-        seen |= {"on_ready": result.on_ready.ready, "copy": pickle.loads(pickle.dumps(result))}
-        return wire[:4], job.queue, job.priority, job.state, job.args, job.kwargs, seen
-
-    def observer(**_):
-        observed.append(True)
-
-    site.configure(jobs_key=key)
-    observed, short = [], send()
-    signals.after_task_publish.connect(observer)
-    vars(site.app.amqp).pop(
-        "send_task_message", None
-    )  # Celery 5.6's keeps an old list of receivers.
-    try:
-        assert (short, observed) == (send(), [True])
-    finally:
-        signals.after_task_publish.disconnect(observer)
 
 
 @pytest.mark.parametrize(

@@ -7,9 +7,7 @@ import pytest
 from kombu import Connection, Exchange, Queue
 
 from celery_jobs import ConfigurationError, NotListable, dispatch, dispatch_many
-from celery_jobs.publish.outlet import Outlet
-from celery_jobs.runtime import runtime_of
-from celery_jobs.storage import NewJob
+from celery_jobs.message import Message
 from tests.support import servers
 from tests.support.servers import RabbitMQ
 from tests.support.shop import Act, Once, add, plain, plain_late
@@ -50,8 +48,7 @@ def test_messages_from_before_the_upgrade_run(beside):
 def test_where_jobs_travel(beside):
     dispatch(Act.s("usual")), dispatch(plain.s("plain"))
     dispatch(Act.s("urgent"), priority=1), dispatch(Act.s("later"), delay=60)
-    on_rabbit = "rabbit" in beside.name
-    assert (beside.jobs.pending_count(), beside.jobs.storage.count()) == (4, 2 if on_rabbit else 3)
+    assert (beside.jobs.pending_count(), beside.jobs.storage.count()) == (4, 3)
     with pytest.raises(ConfigurationError, match="not a Job"):
         dispatch(plain.s("plain"), priority=1)
     if on_rabbit:
@@ -149,10 +146,11 @@ def test_a_message_that_comes_twice_starts_a_job_of_one_attempt_once(rabbit):
     dispatch(Once.s("job"))
     [record] = rabbit.jobs.storage.pending()
     rabbit.jobs.storage.purge(rabbit.queue)
-    job = NewJob(*record[1:5], record.message)
+    message = Message.unpack(record.message)
     for _ in range(2):
-        Outlet.of(runtime_of(rabbit.app)).push([job])
         with Connection(rabbit.settings["broker_url"]) as connection:
+            queue, options = rabbit.app.amqp.queues[rabbit.queue], message.publish_options()
+            connection.Producer().publish(message.body, rabbit.queue, declare=[queue], **options)
             assert connection.default_channel.basic_get(rabbit.queue)  # And hang up on it.
         rabbit.until(rabbit.jobs.pending_count)
         rabbit.jobs.process()

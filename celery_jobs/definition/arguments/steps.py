@@ -10,6 +10,8 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
+from celery.canvas import Signature
+
 from celery_jobs.definition.arguments.parameters import LOOSE, PACKING, Call
 from celery_jobs.definition.retries import is_job
 from celery_jobs.errors import WrongArguments
@@ -27,7 +29,7 @@ Change = Callable[[Any, Any, bool], Any]
 
 
 def has_any(name: str, canvas: Any) -> bool:
-    return name in (*MAPS, UNLOCK) or any(map(canvas.get, FOLLOWERS))
+    return name in (*MAPS, UNLOCK) or bool(canvas and any(map(canvas.get, FOLLOWERS)))
 
 
 class _Walk:
@@ -86,11 +88,38 @@ def _call(step: Any) -> Call:
 
 
 def _is_inline(task: Any, errback: Any) -> bool:
-    """Whether Celery calls it in place with the failed task's request, exception and traceback.
-    One that is bound, or has no room for these, is sent with that task's id instead."""
+    """Whether it is called in place with the failed task's request, exception and traceback.
+    Otherwise it is sent, with that task's id."""
     args, kwargs, _ = _call(errback)
-    room = len(task.arguments.signature.parameters) - len(args) - len(kwargs)
-    return room > 1 and not isinstance(task.__header__, partial)
+    if not isinstance(task.__header__, partial):  # Celery's own rule.
+        return len(task.arguments.signature.parameters) - len(args) - len(kwargs) > 1
+    # Celery would send each errback that takes `self`, even one that cannot be called with an id.
+    if errback.get("immutable"):
+        return False
+    return not takes(task, (None, *args), kwargs) and takes(task, (None, None, None, *args), kwargs)
+
+
+def takes(task: Any, args: Any, kwargs: Any) -> bool:
+    """Whether the task's parameters allow this call."""
+    try:
+        task.__header__(*(args or ()), **(kwargs or {}))
+    except TypeError:
+        return False
+    return True
+
+
+class _Unbound:
+    """Shows Celery a Job that takes `self` as a plain function, which it will call in place."""
+
+    def __init__(self, task: Any) -> None:
+        self._task = task
+        self.__header__ = lambda *args, **kwargs: None
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._task, name)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._task(*args, **kwargs)
 
 
 def pack(tasks: Any, name: str, body: Any, serializer: str) -> Any:
@@ -145,8 +174,13 @@ def restore(task: Any, args: Any, kwargs: Any, packing: Any) -> Call:
     return call
 
 
-def restored(tasks: Any, step: Any) -> Any:
-    """A step that Celery is about to call in place, with no message to unpack."""
-    if not is_job(task := tasks.get(step["task"])) or not packing_of(step):
-        return step
-    return _with(step, *restore(task, *_call(step)))
+def restored(tasks: Any, errback: Any) -> Any:
+    """An errback as Celery needs it, since it may call it in place, with no message to unpack."""
+    if not is_job(task := tasks.get(errback["task"])):
+        return errback
+    if packing_of(errback):
+        errback = _with(errback, *restore(task, *_call(errback)))
+    if isinstance(task.__header__, partial) and _is_inline(task, errback):
+        args, kwargs, _ = _call(errback)
+        return Signature(_Unbound(task), args, kwargs, errback.get("options"), app=task.app)
+    return errback
