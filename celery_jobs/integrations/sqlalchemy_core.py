@@ -152,9 +152,10 @@ def observe_commits(connection: Connection) -> None:
     after. So wrap the methods of this one engine's dialect that perform it."""
     dialect: Any = connection.dialect
     if not hasattr(dialect, "celery_jobs_observes"):
-        dialect.celery_jobs_observes = True
         dialect.do_commit = _observed(dialect.do_commit)
         dialect.do_commit_twophase = _observed(dialect.do_commit_twophase)
+        # Last, in case a time limit lands above. A method that is wrapped twice still works.
+        dialect.celery_jobs_observes = True
 
 
 def _observed(commit: Callable[..., None]) -> Callable[..., None]:

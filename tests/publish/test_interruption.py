@@ -8,7 +8,7 @@ from itertools import count
 from pathlib import Path
 
 import pytest
-from celery import signals
+from celery import signals, uuid
 from celery.exceptions import SoftTimeLimitExceeded
 from sqlalchemy import create_engine, text
 from sqlalchemy.orm import Session
@@ -81,7 +81,7 @@ class Interrupter:
 
 
 def typed(site):
-    dispatch(Ship.s(Address("High Street", {"a"}), Code("x"), extra=(1, 2)))
+    dispatch(Ship.s(Address("High Street", {"a"}), Code(uuid()), extra=(1, 2)))
 
 
 def after_commit(site):
@@ -126,6 +126,16 @@ def test_it_comes_out_unchanged_from_every_line(site, action):
         assert site.jobs.get(dispatch(Act.s("next"), queue="next").id), interrupter.place
     assert landings > 100
     assert site.jobs.pending_count(site.queue) > 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("action", ACTIONS)
+def test_the_same_call_works_after_each_landing(site, action):
+    site.engine, interrupter = create_engine("sqlite://"), Interrupter()
+    while interrupter.run(lambda: ACTIONS[action](site)):
+        before = site.jobs.pending_count()
+        ACTIONS[action](site)
+        assert site.jobs.pending_count() > before, interrupter.place
 
 
 def test_it_comes_out_of_a_receiver_and_of_kombus_serializers(site):

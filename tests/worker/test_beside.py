@@ -51,7 +51,7 @@ def test_where_jobs_travel(beside):
     assert (beside.jobs.pending_count(), beside.jobs.storage.count()) == (4, 3)
     with pytest.raises(ConfigurationError, match="not a Job"):
         dispatch(plain.s("plain"), priority=1)
-    if on_rabbit:
+    if "rabbit" in beside.name:
         with pytest.raises(NotListable, match="pending_count"):
             beside.jobs.pending()
     else:
