@@ -16,7 +16,6 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
-from operator import itemgetter
 from typing import TypeVar
 
 from celery_jobs.errors import ConfigurationError
@@ -143,18 +142,18 @@ class Watcher(ABC):
 
 
 def interleave(queues: Iterable[Iterable[tuple[int, T]]], limit: int) -> list[T]:
-    """Merge each queue's (priority, job) pairs: higher priority first, equals taking turns."""
-    return list(take_turns(queues, limit))
+    """Merge each queue's (priority, job) pairs: higher priority first, equals alternating."""
+    return list(interleave_lazily(queues, limit))
 
 
-def take_turns(queues: Iterable[Iterable[tuple[int, T]]], limit: int) -> Iterator[T]:
+def interleave_lazily(queues: Iterable[Iterable[tuple[int, T]]], limit: int) -> Iterator[T]:
     """As `interleave`, reading no further into a queue than it has to."""
 
     def ranked(position: int, queue: Iterable[tuple[int, T]]) -> Iterator[tuple[int, int, int, T]]:
         return ((-priority, rank, position, job) for rank, (priority, job) in enumerate(queue))
 
     streams = [ranked(*pair) for pair in enumerate(queues)]
-    return map(itemgetter(3), islice(heapq.merge(*streams), limit))
+    return (job for _, _, _, job in islice(heapq.merge(*streams), limit))
 
 
 def new_token() -> str:

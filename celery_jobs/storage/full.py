@@ -98,16 +98,16 @@ class FullStorage(Storage):
         With an `instant` that was read before the stall, such a request takes no live worker's job.
         """
 
+    @abstractmethod
     def set_job_state(self, claim: Claim, name: str, data: bytes) -> bool:
         """Durably store a named value with a job, if the claim holds. Return whether it does.
 
         The value outlasts retries and failure, and is deleted with the job.
         """
-        raise NotImplementedError
 
+    @abstractmethod
     def job_state(self, key: int) -> dict[str, bytes]:
         """What `set_job_state` has stored with this job, by name."""
-        raise NotImplementedError
 
     # Values and sets, which can expire
 

@@ -23,9 +23,9 @@ def by_size(rows: Iterable[Sequence[Any]], fetch: Fetch) -> Iterator[Record]:
         return (found[key] for key in keys if key in found)
 
     keys, size = [], 0
-    for row in rows:
-        keys.append(row[0])
-        size += row[1]
+    for key, message_size, *_ in rows:
+        keys.append(key)
+        size += message_size
         if size >= PAGE_BYTES or len(keys) == PAGE_ROWS:
             yield from fetched(keys)
             keys, size = [], 0
@@ -36,6 +36,11 @@ def list_pending(
     streams: Iterable[Iterable[Sequence[Any]]], states: Sequence[State], fetch: Fetch
 ) -> Iterator[Record]:
     """Merge streams of (key, size, priority) rows, each already in listing order."""
-    merged = heapq.merge(*streams, key=lambda row: (-row[2], row[0]))
+
+    def listing_order(row: Sequence[Any]) -> tuple[int, int]:
+        key, _, priority = row
+        return -priority, key
+
+    merged = heapq.merge(*streams, key=listing_order)
     once = (row for row, _ in groupby(merged))  # A job that just fell due is in two streams.
     return (job for job in by_size(once, fetch) if job.state in states and not job.cancelled)

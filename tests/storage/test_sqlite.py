@@ -101,7 +101,8 @@ def test_a_dispatch_is_synced_even_after_an_unsynced_write(site):
     statements = []
     site.jobs.storage._database.read(lambda db: db.set_trace_callback(statements.append))
     dispatch(Act.s("second"))
-    assert (statements[0], statements[-1]) == ("PRAGMA synchronous = FULL", "COMMIT")
+    first, *_, last = statements
+    assert (first, last) == ("PRAGMA synchronous = FULL", "COMMIT")
     with connect(site) as db:
         assert db.execute("PRAGMA journal_mode").fetchone() == ("wal",)
 
@@ -131,12 +132,14 @@ def test_everyday_operations_do_not_grow_with_the_backlog(site):
         claim(storage, 5, reap=True), claim(storage, 5, "idle", reap=True), storage.next_due(["q"])
         next(storage.failed()), next(storage.pending()), list(storage.failed(id="7"))
         storage.get("7"), storage.cancel([7]), storage.flush(id="none"), storage.count("idle")
-        storage.flush(keep=10), storage.set_value("a", b"", 60), storage.publish("board", b"")
+        storage.flush(keep=10), storage.set_value("a", b"", 60), storage.publish("topic", b"")
+        storage.blocked_heads(None, 10), storage.find(["7"]), storage.reap_before(time.time())
         return len(steps)
 
     costs = []
+    storage.check()
     for size in (1000, 20_000):
-        for fields in ({}, {"delay": 3600}, {"state": "failed"}):
+        for fields in ({}, {"delay": 3600}, {"state": "failed"}, {"state": "blocked", "line": "a"}):
             storage.push([job(f"{size}-{n}", **fields) for n in range(size)])
         costs.append(cost())
     assert costs[1] < costs[0] * 2

@@ -29,7 +29,7 @@ def modes(folder):
     with closing(storage), closing(storage.watch()):
         found = {path: stat.S_IMODE(path.stat().st_mode) for path in folder.rglob("*")}
         assert storage.warnings() == []
-    assert len(found) == 5
+    assert len(found) == 6
     return {mode & ~0o110 for mode in found.values()}
 
 

@@ -1,76 +1,20 @@
 """A few PostgreSQL connections per process, each use of them under a deadline."""
 
-import math
 import os
-import selectors
-import sys
-import threading
 import time
-from collections.abc import Callable, Generator
-from typing import Any, TypeVar
+from collections.abc import Callable
+from typing import TypeVar
 
 import psycopg
-from psycopg import errors
+from psycopg.pq import TransactionStatus
 
-from celery_jobs.errors import ConfigurationError, QueueUnavailable
+from celery_jobs.errors import QueueUnavailable
+from celery_jobs.storage.postgres import errors
+from celery_jobs.storage.postgres.connection import Connection
+from celery_jobs.storage.sql.interrupts import Slots, with_cleanup
 
 T = TypeVar("T")
 MAX_CONNECTIONS = 8
-#: A connection that was used more recently than this is taken to be alive.
-FRESH_SECONDS = 0.05
-#: libpq gives these no error code while connecting.
-_REFUSALS = (
-    "authentication failed",
-    "does not exist",
-    "no password supplied",
-    "no pg_hba.conf",
-    "not permitted to log in",
-    "permission denied for database",
-    "invalid sslmode",
-    "server does not support SSL",
-)
-
-
-class Connection(psycopg.Connection[Any]):
-    """`statement_timeout` is the server's to enforce, and does nothing when the server hangs."""
-
-    deadline = math.inf
-    last_used = 0.0
-    #: False behind a pooler, which may give each transaction another of the server's sessions.
-    is_direct = False
-
-    def find_out_if_direct(self) -> None:
-        # A pooler makes up the process id.
-        if self.execute("SELECT pg_backend_pid()").fetchall()[0][0] == self.info.backend_pid:
-            self.is_direct, self.prepare_threshold = True, sys.maxsize
-
-    def call(self, statement: str, values: dict[str, Any]) -> list[Any]:
-        """For a busy statement. A cursor that has run it before has less to work out."""
-        cursors = vars(self).setdefault("cursors", {})
-        cursor = cursors.get(statement) or cursors.setdefault(statement, self.cursor(binary=True))
-        return cursor.execute(statement, values, prepare=self.is_direct).fetchall()  # type: ignore[no-any-return]
-
-    def wait(self, gen: Any, *args: Any, **kwargs: Any) -> Any:
-        return super().wait(self._until_deadline(gen), *args, **kwargs)
-
-    def _until_deadline(self, steps: Any) -> Generator[Any, Any, Any]:
-        try:
-            wanted = next(steps)
-            while True:
-                ready = yield wanted  # psycopg resumes this ten times a second, ready or not.
-                if not ready and time.monotonic() > self.deadline:
-                    raise psycopg.OperationalError("no answer in time")
-                wanted = steps.send(ready)
-        except StopIteration as end:
-            return end.value
-
-    def has_hung_up(self) -> bool:
-        """Finding out before a write is safe. Repeating the write afterwards would not be."""
-        if time.monotonic() - self.last_used < FRESH_SECONDS:
-            return False
-        with selectors.DefaultSelector() as selector:
-            selector.register(self.fileno(), selectors.EVENT_READ)
-            return bool(selector.select(0))
 
 
 class Pool:
@@ -82,52 +26,56 @@ class Pool:
 
     def _reset(self) -> None:
         # psycopg leaves a connection open when a process that did not make it drops it.
-        self._idle: list[Connection] = []
-        self._slots = threading.BoundedSemaphore(MAX_CONNECTIONS)
+        self._connections: dict[int, Connection] = {}
+        self._slots = Slots(MAX_CONNECTIONS)
         self._pid = os.getpid()
 
     def use(self, work: Callable[[Connection], T]) -> T:
+        """Run `work` on a connection. The driver's errors pass through."""
         if self._pid != os.getpid():
             self._reset()
-        deadline, slots = time.monotonic() + self.timeout, self._slots
-        if not slots.acquire(timeout=self.timeout):
-            raise QueueUnavailable(f"PostgreSQL gave no answer within {self.timeout:g} s")
-        connection = None
-        try:
-            connection = self._take() or self.connect(deadline)
-            connection.deadline = deadline
-            return work(connection)
-        except (psycopg.OperationalError, errors.ReadOnlySqlTransaction) as error:
-            if connection:
-                connection.close()
-            raise QueueUnavailable(f"PostgreSQL is unavailable: {error}") from error
-        except (errors.InsufficientPrivilege, errors.InvalidSchemaName) as error:
-            raise ConfigurationError(
-                f"PostgreSQL: {error.diag.message_primary}; the storage URL's role must be able to "
-                "read and write all of the schema"
-            ) from None
-        finally:
-            if (
-                connection
-                and connection.pgconn.transaction_status == psycopg.pq.TransactionStatus.IDLE
-            ):
-                connection.last_used = time.monotonic()
-                self._idle.append(connection)
-            elif connection:
-                connection.close()
-            slots.release()
+        deadline, owner = time.monotonic() + self.timeout, object()
 
-    def _take(self) -> Connection | None:
-        while True:
+        def run() -> T:
+            if (slot := self._slots.acquire(owner, deadline)) is None:
+                raise QueueUnavailable(f"PostgreSQL gave no answer within {self.timeout:g} s")
+            connection = self._take(slot, deadline)
             try:
-                connection = self._idle.pop()
-            except IndexError:
-                return None
-            if not connection.has_hung_up():
-                return connection
+                result = work(connection)
+            except psycopg.Error as error:
+                connection.is_reusable = errors.leaves_session_intact(error)
+                raise
+            connection.is_reusable = True
+            return result
+
+        return with_cleanup(run, lambda: self._give_back(owner))
+
+    def _take(self, slot: int, deadline: float) -> Connection:
+        connection = self._connections.get(slot)
+        if connection and connection.is_reusable and not connection.has_hung_up():
+            connection.is_reusable, connection.deadline = False, deadline
+            connection.request_bytes = 0
+            return connection
+        if connection:
+            connection.is_reusable = False
             connection.close()
+        self._connections[slot] = connection = self.connect(deadline)
+        self._set_up(connection)
+        return connection
+
+    def _give_back(self, owner: object) -> None:
+        if (slot := self._slots.held_by(owner)) is None:
+            return
+        if connection := self._connections.get(slot):
+            connection.last_used = time.monotonic()
+            status = connection.pgconn.transaction_status
+            if not connection.is_reusable or status != TransactionStatus.IDLE:
+                connection.is_reusable = False
+                connection.close()
+        self._slots.release(slot)
 
     def connect(self, deadline: float) -> Connection:
+        """A connection that is the caller's to close."""
         try:
             connection = Connection.connect(
                 self.conninfo,
@@ -139,19 +87,20 @@ class Pool:
                 keepalives_idle=30,
             )
         except psycopg.OperationalError as error:
-            if any(refusal in str(error) for refusal in _REFUSALS):
-                raise ConfigurationError(f"PostgreSQL refuses the storage URL: {error}") from None
-            raise QueueUnavailable(f"PostgreSQL is unavailable: {error}") from error
-        connection.deadline = deadline
-        try:
-            connection.find_out_if_direct()
-            self._set_up(connection)
-        except BaseException:
-            connection.close()
-            raise
+            raise errors.translate_login(error) from None
+        connection.deadline, connection.timeout = deadline, self.timeout
         return connection
 
     def close(self) -> None:
-        if self._pid == os.getpid():
-            while connection := self._take():
-                connection.close()
+        """Close the connections that are not in use."""
+        if self._pid != os.getpid():
+            return
+        owners = [object() for _ in range(MAX_CONNECTIONS)]
+
+        def retire() -> None:
+            for owner in owners:
+                slot = self._slots.acquire(owner, 0)
+                if slot is not None and slot in self._connections:
+                    self._connections[slot].is_reusable = False
+
+        with_cleanup(retire, lambda: list(map(self._give_back, owners)))

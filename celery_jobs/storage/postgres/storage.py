@@ -4,241 +4,91 @@ Each transaction goes to the server as one message. So it takes one round trip, 
 freezes holds no lock, and a transaction pooler has nothing to keep between messages.
 """
 
-import copy
-import re
 import time
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import nullcontext
-from itertools import accumulate
+from contextlib import suppress
 from typing import Any, TypeVar
 
-import msgspec
 import psycopg
-from psycopg import errors
+from psycopg.pq import TransactionStatus
 from psycopg.rows import tuple_row
 
-from celery_jobs.errors import ConfigurationError, QueueUnavailable
+from celery_jobs.errors import ConfigurationError, StorageRefused
 from celery_jobs.storage.base import Watcher, interleave, new_token
-from celery_jobs.storage.postgres.pool import Connection, Pool
+from celery_jobs.storage.postgres import errors, statements
+from celery_jobs.storage.postgres.connection import Connection, Listener
+from celery_jobs.storage.postgres.pool import Pool
+from celery_jobs.storage.postgres.schema import Schema
+from celery_jobs.storage.postgres.statements import check_size, parameters
 from celery_jobs.storage.records import CLAIM_BYTES, Claim, ClaimRequest, NewJob, Outcome, Record
-from celery_jobs.storage.sql import queries
-from celery_jobs.storage.sql.queries import Statement
-from celery_jobs.storage.sql.storage import (
-    WAKING,
-    Conflict,
-    SQLStorage,
-    Written,
-    to_record,
-    transitions,
-)
+from celery_jobs.storage.sql.queries import Conflict, Statement, Written, to_record
+from celery_jobs.storage.sql.storage import SQLStorage
 
 T = TypeVar("T")
-CONFLICT = "JB001"
-MIN_SERVER_VERSION = 13
-_ROLLED_BACK = (errors.TransactionRollback, errors.DeadlockDetected, errors.SerializationFailure)
-_NOW = "date_part('epoch', statement_timestamp())"
 #: Reads that a busy worker makes, and whose plan does not depend on their values.
-_PREPARED = ("next_due", "paused")
-_KEYS_IN = re.compile(r"\bkey IN \((\n.*?\n)\)", re.DOTALL)
-_VIEWS = "jobs jobs_by_id due_jobs lined_jobs failed_jobs grouped_jobs prunable_jobs cancelled_jobs"
-
-
-def _statements(schema: str) -> dict[str, str]:
-    loaded = queries.load(__package__, "queries.sql", schema=schema) | queries.load(
-        queries.__package__,
-        "shared.sql",
-        values=f"{schema}.vals",
-        least="least",
-        text_length="octet_length",
-        skip_locked="FOR UPDATE SKIP LOCKED",
-        **{name: f"{schema}.{name}" for name in ("members", "notices", "paused")},
-        **dict.fromkeys(_VIEWS.split(), f"{schema}.jobs"),
-    )
-    # As a join, the planner may read the whole table to find these few keys.
-    loaded = {name: _KEYS_IN.sub(r"key = ANY (ARRAY(\1))", sql) for name, sql in loaded.items()}
-    for name in WAKING:
-        loaded[name] = loaded[name].replace(
-            "RETURNING queue", f"RETURNING pg_notify('{schema}', queue)"
-        )
-    return {
-        name: re.sub(r"(?<!:):(\w+)", r"%(\1)s", sql.replace(":now", _NOW))
-        for name, sql in loaded.items()
-    }
+_PREPARED = ("next_due", "paused", "get_values")
 
 
 class PostgresStorage(SQLStorage):
     def __init__(self, conninfo: str, schema: str = "celery_jobs", timeout: float = 5.0) -> None:
         self.schema = schema
-        self._sql = _statements(schema)
-        self._schema_sql = queries.load(__package__, "schema.sql", schema=schema)
+        self._sql = statements.load(schema)
+        self._schema = Schema(schema, timeout)
         self._pool = Pool(conninfo, timeout, self._set_up)
-        self._identity: str | None = None
-        self._direct = False
-        self._borrowed: psycopg.Connection[Any] | None = None
+        self._is_direct = False
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self._pool.conninfo, self.schema, self._pool.timeout)
-
-    def _set_up(self, connection: Connection) -> None:
-        if not self._identity:
-            _check_server(connection.info)
-            self._migrate(connection)
-        self._direct = connection.is_direct
-        if connection.is_direct:
-            connection.execute(self._sql["settings"], {"local": False})
-
-    def _migrate(self, connection: Connection) -> None:
-        try:
-            if self._migrations(connection):
-                with connection.transaction():
-                    # Or the lock's winner would stay invisible, under another default level.
-                    connection.execute(self._sql["isolation"])
-                    connection.execute(self._schema_sql["lock"])
-                    for script in self._migrations(connection):
-                        connection.execute(script)
-            self._identity = connection.execute(self._schema_sql["version"]).fetchall()[0][1]
-        except errors.InsufficientPrivilege as error:
-            raise ConfigurationError(
-                f"PostgreSQL: {error}; have an administrator run: CREATE SCHEMA {self.schema} "
-                f"AUTHORIZATION {connection.info.user}"
-            ) from None
-        except psycopg.ProgrammingError as error:
-            raise ConfigurationError(
-                f"PostgreSQL cannot make the tables in the schema {self.schema}: "
-                f"{error.diag.message_primary}; name another with ?schema="
-            ) from None
-
-    def _migrations(self, connection: Connection) -> list[str]:
-        sql = self._schema_sql
-        has_schema, has_tables = connection.execute(sql["has_schema"]).fetchall()[0]
-        version = connection.execute(sql["version"]).fetchall()[0][0] if has_tables else 0
-        scripts = queries.migrations(sql, version, f"The PostgreSQL schema {self.schema}")
-        return scripts if has_schema else [sql["create_schema"], *scripts]
-
-    def within(self, connection: Any) -> "PostgresStorage":
-        if not isinstance(connection, psycopg.Connection):
-            raise ConfigurationError(
-                f"connection= needs a blocking psycopg 3 connection, not {type(connection)}; "
-                "use after_commit instead"
-            )
-        self.check()
-        if getattr(connection, "_celery_jobs_identity", None) != self._identity:
-            cursor = psycopg.Cursor(connection, row_factory=tuple_row)
-            there = cursor.execute(self._schema_sql["has_schema"]).fetchall()[0][1]
-            if (
-                not there
-                or cursor.execute(self._schema_sql["version"]).fetchall()[0][1] != self._identity
-            ):
-                raise ConfigurationError(
-                    "connection= leads to another database than the job storage, where no worker "
-                    "would find the job; use after_commit instead"
-                )
-            vars(connection)["_celery_jobs_identity"] = self._identity
-        view = copy.copy(self)
-        vars(view).update(vars(self), _borrowed=connection)
-        return view
-
-    def _use(self, work: Callable[[psycopg.Connection[Any]], T]) -> T:
-        def until_no_deadlock(connection: psycopg.Connection[Any]) -> T:
-            while True:
-                try:
-                    return work(connection)
-                except psycopg.Error as error:
-                    if error.sqlstate == CONFLICT:
-                        raise Conflict from None
-                    if self._borrowed or not isinstance(error, _ROLLED_BACK):
-                        raise
-
-        if self._borrowed:
-            return until_no_deadlock(self._borrowed)
-        return self._pool.use(until_no_deadlock)
-
-    def _call(self, name: str, values: dict[str, Any]) -> list[Any]:
-        """One of the busy statements, with its values sent apart from it."""
-
-        def call(connection: psycopg.Connection[Any]) -> list[Any]:
-            if isinstance(connection, Connection):
-                return connection.call(self._sql[name], values)
-            cursor = psycopg.Cursor(connection, row_factory=tuple_row)
-            return cursor.execute(self._sql[name], values, prepare=False, binary=True).fetchall()
-
-        return self._use(call)
+        return PostgresStorage, (self._pool.conninfo, self.schema, self._pool.timeout)
 
     def push(self, jobs: Sequence[NewJob]) -> None:
-        if any(job.line or job.prunable for job in jobs):
-            super().push(jobs)
-        elif jobs:
-            self._call("push", _push_values(jobs))
+        if jobs:
+            self._call("push", {"jobs": jobs})
 
-    def finish_and_claim(self, outcomes: Sequence[Outcome], demand: ClaimRequest) -> list[Record]:
-        if not (outcomes or demand.limit):
+    def finish_and_claim(self, outcomes: Sequence[Outcome], request: ClaimRequest) -> list[Record]:
+        if not (outcomes or request.limit):
             return []
         values = {
-            **demand._asdict(),
-            "queues": "\n".join(demand.queues),
+            **request._asdict(),
+            "outcomes": outcomes,
+            "queues": "\n".join(request.queues),
             "token": new_token(),
             "max_bytes": CLAIM_BYTES,
         }
-        if any(o.action != "complete" or o.follow_ups or o.values for o in outcomes):
-            turn = "turn", values | _claim_values([])
-            rows = self._write([*transitions(outcomes), turn])[-1].rows
-        else:
-            rows = self._call("turn", values | _claim_values([o.claim for o in outcomes]))
-        jobs = map(to_record, rows)
-        by_queue: dict[str, list[tuple[int, Record]]] = {queue: [] for queue in demand.queues}
+        jobs = map(to_record, self._call("finish_and_claim", values))
+        by_queue: dict[str, list[tuple[int, Record]]] = {queue: [] for queue in request.queues}
         for job in sorted(jobs, key=lambda job: (-job.priority, job.key)):
             by_queue[job.queue].append((job.priority, job))
-        return interleave(by_queue.values(), demand.limit)
+        return interleave(by_queue.values(), request.limit)
+
+    def renew(self, claims: Sequence[Claim], lease: float, *, started: bool = False) -> list[Claim]:
+        values = {"claims": claims, "lease": lease, "started": started}
+        return [Claim(key, token or "") for key, token in self._call("renew", values)]
+
+    def reap_before(self, instant: float) -> None:
+        self._write([("reap", {"instant": instant})])
+        self._look_at_schema()
+        self._backfill_step()
 
     def retry(self, jobs: Sequence[Record]) -> int:
-        ordered = sorted(jobs)  # One locking order for everyone.
-        rows, messages = [(j.key, j.failed_at) for j in ordered], [j.message for j in ordered]
-        retried = sum(count for count, _ in self._call("retry_all", _packed(rows, messages)))
+        retried = sum(count for count, _ in self._call("retry", {"jobs": jobs}))
         return self._after_changing_failures(retried)
-
-    def _query(self, statements: Sequence[Statement]) -> list[list[Any]]:
-        if self._direct and len(statements) == 1 and statements[0][0] in _PREPARED:
-            return [self._call(*statements[0])]
-        return [rows for _, rows in self._write(statements, durable=True)]
-
-    def _write(
-        self, statements: Sequence[Statement], *, durable: bool = False, wake: Iterable[str] = ()
-    ) -> list[Written]:
-        after = [("notify", {"news": news})] if (news := list(wake)) else []
-
-        def run(connection: psycopg.Connection[Any]) -> list[Written]:
-            before: list[Statement] = []
-            if isinstance(connection, Connection):  # On a caller's, settings would last too long.
-                if not connection.is_direct:
-                    before += [("isolation", {}), ("settings", {"local": True})]
-                before += [] if durable else [("unsynced", {})]
-            script = [*before, *statements, *after]
-            cursor = psycopg.ClientCursor(connection, row_factory=tuple_row)
-            text = ";\n".join(cursor.mogrify(self._sql[n], _values(n, v)) for n, v in script)
-            guarded = self._borrowed and statements[0][0] == "expect"
-            with connection.transaction() if guarded else nullcontext():  # A savepoint.
-                cursor.execute(text)
-                results = []
-                for _ in script:
-                    rows = cursor.fetchall() if cursor.pgresult and cursor.pgresult.nfields else []
-                    results.append(Written(cursor.rowcount, rows))
-                    cursor.nextset()
-            return results[len(before) :][: len(statements)]
-
-        return self._use(run) if statements else []
 
     def watch(self) -> Watcher | None:
         connection = self._pool.connect(time.monotonic() + self._pool.timeout)
+        listener = None
         try:
+            self._set_up(connection)
             if connection.is_direct:  # Or the LISTEN would stay on some shared connection.
                 connection.execute(self._sql["listen"])
-                return _Listener(connection)
-        except psycopg.Error as error:
-            if isinstance(error, psycopg.OperationalError):
+                listener = Listener(connection)
+        except psycopg.OperationalError as error:
+            raise errors.translate(error) from error
+        except psycopg.Error:
+            pass  # This server has no LISTEN, so workers poll.
+        finally:
+            if not listener:
                 connection.close()
-                raise QueueUnavailable(f"PostgreSQL is unavailable: {error}") from error
-        connection.close()
-        return None
+        return listener
 
     def warnings(self) -> list[str]:
         return [
@@ -246,68 +96,170 @@ class PostgresStorage(SQLStorage):
             for (name,) in self._read("durability")
         ]
 
-    def check(self) -> None:
-        if not self._identity:
-            self._pool.use(lambda connection: None)
-
     def close(self) -> None:
         self._pool.close()
 
+    def within(self, connection: Any) -> "PostgresStorage":
+        if not isinstance(connection, psycopg.Connection):
+            raise ConfigurationError(
+                f"connection= needs a blocking psycopg 3 connection, not {type(connection)}; "
+                "use after_commit instead"
+            )
+        known = self._schema.identity
+        if not known or getattr(connection, "_celery_jobs_identity", None) != known:
+            if not known:
+                self._look_at_schema()
+            seen = self._schema.identity_seen_by(connection)
+            if seen != self._schema.identity:
+                self._look_at_schema()  # It may have been replaced.
+                seen = self._schema.identity_seen_by(connection)
+            if seen != self._schema.identity:
+                raise ConfigurationError(
+                    "connection= leads to another database than the job storage, where no worker "
+                    "would find the job; use after_commit instead"
+                )
+            vars(connection)["_celery_jobs_identity"] = seen
+        return _InCallersTransaction(self, connection)
 
-def _check_server(info: psycopg.ConnectionInfo) -> None:
-    if (version := info.server_version // 10_000) < MIN_SERVER_VERSION:
-        raise ConfigurationError(f"This PostgreSQL is {version}; use {MIN_SERVER_VERSION} or later")
-    if (encoding := info.parameter_status("server_encoding")) not in ("UTF8", None):
-        raise ConfigurationError(
-            f"This database is in {encoding}, which cannot hold every name; use one in UTF8"
-        )
+    def _set_up(self, connection: Connection) -> None:
+        connection.find_out_if_direct()
+        self._schema.ensure(connection)
+        self._is_direct, self._is_backfilled = connection.is_direct, not self._schema.needs_backfill
+        if connection.is_direct:
+            connection.execute(self._sql["settings"], self._settings(local=False))
+
+    def _look_at_schema(self) -> None:
+        """A schema that was replaced between two calls raises no error that would tell."""
+        self._use(self._schema.ensure)
+        self._is_backfilled = not self._schema.needs_backfill
+
+    def _settings(self, local: bool) -> dict[str, Any]:
+        return {"local": local, "lock_timeout": str(self._schema.lock_timeout_ms)}
+
+    def _use(self, work: Callable[[Any], T]) -> T:
+        """Run `work`, and again after an error that says that nothing was written."""
+        deadline, has_reconnected = time.monotonic() + self._pool.timeout, False
+        while True:
+            try:
+                return self._pool.use(work)
+            except UnicodeEncodeError as error:
+                raise StorageRefused(f"PostgreSQL cannot store this text: {error}") from error
+            except psycopg.Error as error:
+                if error.sqlstate == errors.CONFLICT:
+                    raise Conflict from None
+                if error.sqlstate in errors.SCHEMA_IS_MISSING and not has_reconnected:
+                    self._pool.close()  # A new connection makes or migrates the schema.
+                    has_reconnected = True
+                elif error.sqlstate not in errors.ROLLED_BACK or time.monotonic() > deadline:
+                    raise errors.translate(error) from error
+
+    def _call(self, name: str, values: dict[str, Any]) -> list[Any]:
+        """One of the busy statements, with its values sent apart from it."""
+
+        def call(connection: Connection) -> list[Any]:
+            bound = parameters(name, values)
+            connection.request_bytes = len(bound.get("bodies", b""))
+            return connection.call(self._sql[name], bound)
+
+        return self._use(call)
+
+    def _query(self, statements: Sequence[Statement]) -> list[list[Any]]:
+        if self._is_direct and len(statements) == 1:
+            [(name, values)] = statements
+            if name in _PREPARED:
+                return [self._call(name, values)]
+        return [result.rows for result in self._write(statements, durable=True)]
+
+    def _write(
+        self,
+        statements: Sequence[Statement],
+        *,
+        durable: bool = False,
+        notify: Iterable[str] = (),
+        brief_wait: bool = False,
+    ) -> list[Written]:
+        after = [("notify", {"topics": topics})] if (topics := list(notify)) else []
+
+        def run(connection: psycopg.Connection[Any]) -> list[Written]:
+            before: list[Statement] = []
+            if isinstance(connection, Connection):  # On a caller's, settings would last too long.
+                if not connection.is_direct:
+                    before += [("isolation", {}), ("settings", self._settings(local=True))]
+                before += [] if durable else [("unsynced", {})]
+                before += [("short_lock_timeout", {})] if brief_wait else []
+            results = self._run_script(connection, [*before, *statements, *after])
+            return results[len(before) : len(before) + len(statements)]
+
+        return self._use(run) if statements else []
+
+    def _run_script(
+        self, connection: psycopg.Connection[Any], script: Sequence[Statement]
+    ) -> list[Written]:
+        cursor = psycopg.ClientCursor(connection, row_factory=tuple_row)
+        text = ";\n".join([cursor.mogrify(self._sql[n], parameters(n, v)) for n, v in script])
+        if isinstance(connection, Connection):
+            connection.request_bytes = check_size(len(text))
+        cursor.execute(text)
+        results = []
+        for _ in script:
+            rows = cursor.fetchall() if cursor.pgresult and cursor.pgresult.nfields else []
+            results.append(Written(cursor.rowcount, rows))
+            cursor.nextset()
+        return results
 
 
-def _packed(rows: Iterable[tuple[Any, ...]], messages: list[bytes]) -> dict[str, Any]:
-    """Each row ends with where its message is. psycopg is slow to write an array."""
-    sizes = list(map(len, messages))
-    places = zip(rows, accumulate(sizes, initial=1), sizes, strict=False)
-    jobs = msgspec.json.encode([(*row, start, size) for row, start, size in places])
-    return {"jobs": jobs.decode(), "messages": b"".join(messages)}
+class _InCallersTransaction(PostgresStorage):
+    """The driver's errors pass through, because the transaction is the caller's to retry."""
 
-
-def _push_values(jobs: Sequence[NewJob]) -> dict[str, Any]:
-    news = "\n".join({job.queue for job in jobs if job.state != "failed"})
-    rows = [(*job[:4], *job[5:13]) for job in jobs]
-    return {**_packed(rows, [job.message for job in jobs]), "news": news}
-
-
-def _claim_values(claims: Sequence[Claim]) -> dict[str, Any]:
-    # As text, because psycopg would pick the narrowest integer type that fits.
-    keys = ",".join([str(claim.key) for claim in claims])
-    return {"keys": f"{{{keys}}}", "tokens": ",".join([claim.token for claim in claims])}
-
-
-def _values(name: str, values: dict[str, Any]) -> dict[str, Any]:
-    if name in ("push", "push_if_held"):
-        return values | _push_values(values["jobs"])
-    if name == "complete":
-        return _claim_values(values["claims"])
-    if name == "expect":
-        seen = {"names": list(values["values"]), "seen": list(values["values"].values())}
-        return seen | _claim_values(values["claims"])
-    return values
-
-
-class _Listener(Watcher):
-    def __init__(self, connection: Connection) -> None:
+    def __init__(self, storage: PostgresStorage, connection: psycopg.Connection[Any]) -> None:
+        vars(self).update(vars(storage), _is_backfilled=True)
         self._connection = connection
 
-    def fileno(self) -> int:
-        return self._connection.fileno()
+    def _look_at_schema(self) -> None:
+        """The storage's own connections do that."""
 
-    def drain(self) -> set[str]:
-        server = self._connection.pgconn
+    def _use(self, work: Callable[[Any], T]) -> T:
         try:
-            server.consume_input()
-        except psycopg.OperationalError as error:
-            raise QueueUnavailable(f"PostgreSQL has hung up: {error}") from error
-        return {notice.extra.decode() for notice in iter(server.notifies, None)}
+            return work(self._connection)
+        except psycopg.Error as error:
+            if error.sqlstate == errors.CONFLICT:
+                raise Conflict from None
+            if error.sqlstate in errors.SCHEMA_IS_MISSING:
+                self._schema.identity = None  # The next `within` makes or migrates the schema.
+            raise
+        except BaseException:
+            self._abandon_request()
+            raise
 
-    def close(self) -> None:
-        self._connection.close()
+    def _abandon_request(self) -> None:
+        """After an interruption, leave the connection able to roll back."""
+        server = self._connection.pgconn
+        if server.transaction_status == TransactionStatus.ACTIVE:
+            with suppress(psycopg.Error):
+                self._connection.cancel_safe(timeout=self._pool.timeout)
+                while server.get_result() is not None:
+                    pass
+
+    def _call(self, name: str, values: dict[str, Any]) -> list[Any]:
+        cursor = psycopg.Cursor(self._connection, row_factory=tuple_row)
+        sql, bound = self._sql[name], parameters(name, values)
+        return self._use(
+            lambda _: cursor.execute(sql, bound, prepare=False, binary=True).fetchall()
+        )
+
+    def _run_script(
+        self, connection: psycopg.Connection[Any], script: Sequence[Statement]
+    ) -> list[Written]:
+        is_idle = connection.pgconn.transaction_status == TransactionStatus.IDLE
+        if (connection.autocommit and is_idle) or all(name != "expect" for name, _ in script):
+            return super()._run_script(connection, script)
+        # A conflict must not end the caller's transaction.
+        guarded: list[Statement] = [("savepoint", {}), *script, ("release_savepoint", {})]
+        try:
+            _, *results, _ = super()._run_script(connection, guarded)
+        except psycopg.Error:
+            if connection.pgconn.transaction_status == TransactionStatus.INERROR:
+                with suppress(psycopg.Error):  # The transaction had failed before the savepoint.
+                    psycopg.Cursor(connection).execute(self._sql["undo_savepoint"], prepare=False)
+            raise
+        return results

@@ -9,8 +9,8 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from celery_jobs.storage.paging import STEP_ROWS
-from celery_jobs.storage.records import NewJob, Outcome, Retention
-from celery_jobs.storage.sql.queries import Statement
+from celery_jobs.storage.records import Retention
+from celery_jobs.storage.sql.queries import Statement, Written
 
 RECOUNT_SECONDS = 60
 FIRST_PAGE_ROWS = 8
@@ -29,25 +29,10 @@ class _Oldest(NamedTuple):
     total_bytes: int | None
 
 
-def count_pushes(jobs: Sequence[NewJob]) -> list[Statement]:
-    sizes = [len(job.message) + len(job.errors) for job in jobs if job.prunable]
-    return [_LOCK, ("add_usage", {"jobs": len(sizes), "bytes": sum(sizes)})] if sizes else []
-
-
-def count_outcomes(outcomes: Sequence[Outcome]) -> list[Statement]:
-    """These go ahead of the outcomes themselves, while the claims still hold."""
-    statements = [
-        ("add_usage_of_claim", {**outcome.claim._asdict(), "bytes": len(outcome.errors)})
-        for outcome in outcomes
-        if outcome.prunable
-    ]
-    return [_LOCK, *statements] if statements else []
-
-
 def prune(
     retention: Retention,
     read: Callable[..., list[Any]],
-    write: Callable[[Sequence[Statement]], Sequence[tuple[int, Any]]],
+    write: Callable[[Sequence[Statement]], Sequence[Written]],
 ) -> int:
     deleted, limit, counted = 0, FIRST_PAGE_ROWS, False
     while page := list(map(_Oldest._make, read("oldest_prunable", limit=limit))):
@@ -65,7 +50,8 @@ def prune(
         if excess:
             last = page[excess - 1]
             through = {"failed_at": last.failed_at, "key": last.key, "limit": excess}
-            deleted += write([_LOCK, ("subtract_usage", through), ("prune_oldest", through)])[-1][0]
+            *_, pruned = write([_LOCK, ("subtract_usage", through), ("prune_oldest", through)])
+            deleted += pruned.changed
         if excess < limit:
             break
         limit = min(limit * 4, STEP_ROWS)

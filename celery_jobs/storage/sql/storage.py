@@ -1,13 +1,14 @@
 """The operations that read the same on every SQL database."""
 
+import json
 import math
-from abc import abstractmethod
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import takewhile
-from typing import Any, NamedTuple
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
+from celery_jobs.errors import Contention
 from celery_jobs.storage.base import new_token
-from celery_jobs.storage.full import CONTROL_TOPIC, FullStorage
+from celery_jobs.storage.full import CONTROL_TOPIC
 from celery_jobs.storage.paging import PAGE_ROWS, STEP_ROWS, by_size, list_pending
 from celery_jobs.storage.records import (
     WAITING,
@@ -23,52 +24,61 @@ from celery_jobs.storage.records import (
     Retention,
     Snapshot,
     State,
+    Value,
     Wake,
 )
-from celery_jobs.storage.sql.queries import Statement
-from celery_jobs.storage.sql.retention import FORGET_USAGE, count_outcomes, count_pushes, prune
+from celery_jobs.storage.sql.queries import Conflict, Statement, to_record
+from celery_jobs.storage.sql.retention import FORGET_USAGE, prune
+from celery_jobs.storage.sql.values import SQLValues, value_statements
 
-#: The statements that return the queue of each job that they may have made claimable.
-WAKING = ("release", "requeue", "cancel", "wake", "reap_before")
+BACKFILL_ROWS = 5000
+#: Long enough for a writer that polls for SQLite's lock to get in between two steps.
+BACKFILL_PAUSE_SECONDS = 0.006
+#: A backfill that meets a lock this many times in a row is left for later.
+BACKFILL_ATTEMPTS = 4
 
 
-class Written(NamedTuple):
-    changed: int
-    rows: list[Any]
+class SQLStorage(SQLValues):
+    """Each dialect has its own form of these statements: push, finish, expect and backfill."""
 
+    _is_backfilled = False
 
-class SQLStorage(FullStorage):
-    """A dialect also runs three statements of its own making: push, complete and expect."""
+    def check(self) -> None:
+        """Also complete the migration. Other calls work without waiting for that."""
+        attempts = 0
+        while not self._is_backfilled and attempts < BACKFILL_ATTEMPTS:
+            attempts = 0 if self._backfill_step() else attempts + 1
 
-    @abstractmethod
-    def _query(self, statements: Sequence[Statement]) -> list[list[Any]]:
-        """Run statements that only read."""
-
-    @abstractmethod
-    def _write(
-        self, statements: Sequence[Statement], *, durable: bool = False, wake: Iterable[str] = ()
-    ) -> list[Written]:
-        """Run the statements in one transaction, then wake the watchers of these queues."""
-
-    def _read(self, query: str, **values: Any) -> list[Any]:
-        return self._query([(query, values)])[0]
+    def _backfill_step(self) -> bool:
+        """Fill in the new columns of some older jobs. Return False if a lock was in the way."""
+        if not self._is_backfilled:
+            self._is_backfilled = not self._read_one("needs_backfill")
+        if not self._is_backfilled:
+            try:
+                self._write([("backfill", {"limit": BACKFILL_ROWS})], brief_wait=True)
+            except Contention:
+                return False
+            time.sleep(BACKFILL_PAUSE_SECONDS)
+        return True
 
     def push(self, jobs: Sequence[NewJob]) -> None:
-        self._write(_pushes(jobs), durable=True, wake=_queues_of(jobs))
+        if jobs:
+            self._write([("push", {"jobs": jobs})], durable=True)
 
-    def claim(self, demand: ClaimRequest) -> list[Record]:
-        return self.finish_and_claim((), demand)
+    def claim(self, request: ClaimRequest) -> list[Record]:
+        return self.finish_and_claim((), request)
 
     def finish(self, outcomes: Sequence[Outcome]) -> None:
-        self.finish_and_claim(outcomes, ClaimRequest((), 0, 0))
+        if outcomes:
+            self.finish_and_claim(outcomes, ClaimRequest((), 0, 0))
 
-    def renew(self, claims: Sequence[Claim], lease: float, *, started: bool = False) -> list[Claim]:
-        ordered = sorted(claims)  # One locking order for everyone.
-        results = self._write(
-            [("renew", {**c._asdict(), "lease": lease, "started": started}) for c in ordered],
-            durable=started,
-        )
-        return [claim for claim, result in zip(ordered, results, strict=True) if not result.changed]
+    def set_job_state(self, claim: Claim, name: str, data: bytes) -> bool:
+        values = {**claim._asdict(), "name": name, "data": data}
+        [stored] = self._write([("set_job_state", values)], durable=True)
+        return bool(stored.rows)
+
+    def job_state(self, key: int) -> dict[str, bytes]:
+        return dict(self._read("job_state", key=key))
 
     def failed(
         self,
@@ -92,21 +102,13 @@ class SQLStorage(FullStorage):
     def fetch(self, keys: list[int]) -> Iterable[Record]:
         return map(to_record, self._read("by_keys", keys=keys))
 
-    def retry(self, jobs: Sequence[Record]) -> int:
-        statements = [
-            ("retry", {"key": job.key, "failed_at": job.failed_at, "message": job.message})
-            for job in sorted(jobs)
-        ]
-        results = self._write(statements, durable=True, wake={job.queue for job in jobs})
-        return self._after_changing_failures(sum(result.changed for result in results))
-
     def flush(self, *, id: str | None = None, keep: int | None = None) -> int:
         if id is not None:
             deleted = self._write([("flush_by_id", {"id": id})], durable=True)[0].changed
         elif keep is not None:
             deleted = self._delete_in_steps("prune", durable=False, keep=keep)
         else:
-            deleted = self._delete_in_steps("flush_some", until=self._read("clock")[0][0])
+            deleted = self._delete_in_steps("flush_some", until=self._read_one("clock"))
         return self._after_deleting(deleted)
 
     def prune_failures(self, retention: Retention) -> int:
@@ -131,7 +133,7 @@ class SQLStorage(FullStorage):
         return total
 
     def count(self, queue: str | None = None) -> int:
-        return int(self._read("count" if queue is None else "count_queue", queue=queue)[0][0])
+        return int(self._read_one("count" if queue is None else "count_queue", queue=queue))
 
     def pending(
         self, queue: str | None = None, states: Sequence[State] = WAITING
@@ -148,7 +150,7 @@ class SQLStorage(FullStorage):
 
     def _queues(self, state: str) -> Iterator[str]:
         queue = ""
-        while (queue := self._read("next_queue", state=state, queue=queue)[0][0]) is not None:
+        while (queue := self._read_one("next_queue", state=state, queue=queue)) is not None:
             yield queue
 
     def _waiting(self, state: str, queue: str) -> Iterator[Any]:
@@ -162,66 +164,20 @@ class SQLStorage(FullStorage):
     def get(self, id: str) -> Record | None:
         return next(map(to_record, self._read("get", id=id)), None)
 
-    def blocked_heads(self, cursor: str | None, limit: int) -> tuple[str | None, list[Record]]:
-        heads: dict[tuple[str | None, str], Record] = {}
-        for job in self.pending(None, ("ready", "blocked")):
-            heads.setdefault((job.line, job.queue), job._replace(message=b"", errors=""))
-        return None, [job for job in heads.values() if job.state == "blocked"]
-
     def find(self, ids: Sequence[str]) -> list[Record]:
-        found = self._query([("find", {"id": id}) for id in set(ids)])
-        return sorted(
-            to_record(row)._replace(message=b"", errors="") for rows in found for row in rows
-        )
-
-    def reap_before(self, instant: float) -> None:
-        self._write([("reap_before", {"instant": instant})])
-
-    def set_ttl(self, names: Sequence[str], ttl: float | None) -> None:
-        self._write([("set_ttl", {"name": name, "ttl": ttl}) for name in sorted(names)])
+        return list(map(to_record, self._read("find", ids=list(ids))))
 
     def cancel(self, keys: Sequence[int]) -> None:
-        statements = [("cancel", {"key": key}) for key in sorted(keys)]
-        self._write(statements, durable=True, wake=[CONTROL_TOPIC])
+        self._write([("cancel", {"key": key}) for key in sorted(keys)], durable=True)
 
     def purge(self, queue: str) -> int:
-        [(tied, _)] = self._write([("purge_tied", {"queue": queue})], wake=[queue])
-        until = self._read("clock")[0][0]
-        deleted = self._delete_in_steps("purge_some", queue=queue, until=until)
-        return tied + self._after_deleting(deleted)
+        [cancelled] = self._write([("cancel_jobs_with_locks", {"queue": queue})], notify=[queue])
+        deleted = self._delete_in_steps("purge_some", queue=queue, until=self._read_one("clock"))
+        return cancelled.changed + self._after_deleting(deleted)
 
     def next_due(self, queues: Sequence[str]) -> float | None:
-        waits = [self._read("next_due", queue=queue)[0][0] for queue in queues]
-        return min((max(0.0, wait) for wait in waits if wait is not None), default=None)
-
-    def get_values(self, names: Sequence[str]) -> list[bytes | None]:
-        found: Mapping[str, bytes] = dict(self._read("get_values", names=list(names)))
-        return [found.get(name) for name in names]
-
-    def set_value(self, name: str, value: bytes, ttl: float | None) -> None:
-        # Each write clears a few expired rows, so that no clean-up job is needed.
-        self._write([("set_value", {"name": name, "value": value, "ttl": ttl}), ("expire", {})])
-
-    def delete_value(self, name: str) -> None:
-        self._write([("delete_value", {"name": name})])
-
-    def add_member(self, name: str, member: str, ttl: float | None) -> int:
-        values = {"name": name, "member": member, "ttl": ttl}
-        steps = ("drop_expired_set", "touch_set", "grow_set", "add_member", "set_size")
-        return int(self._write([(step, values) for step in steps])[-1].rows[0][0])
-
-    def members(self, name: str) -> set[str]:
-        return {member for (member,) in self._read("members", name=name)}
-
-    def publish(self, board: str, notice: bytes) -> None:
-        values = {"board": board, "notice": notice, "ttl": self.MESSAGE_SECONDS}
-        self._write([("tidy_board", values), ("post", values)], wake=[board])
-
-    def read_published(self, board: str, cursor: str | None) -> tuple[str, list[bytes]]:
-        if cursor is None:
-            return str(self._read("last_notice")[0][0]), []
-        rows = self._read("read_notices", board=board, key=int(cursor), limit=PAGE_ROWS)
-        return str(rows[-1][0]) if rows else cursor, [notice for _, notice in rows]
+        wait = self._read_one("next_due", queues=list(queues))
+        return None if wait is None else max(0.0, wait)
 
     def snapshot(self, names: Sequence[str], claims: Sequence[Claim] = ()) -> Snapshot:
         [[(now,)], values, rows] = self._query(
@@ -231,7 +187,10 @@ class SQLStorage(FullStorage):
                 ("held", {"keys": [claim.key for claim in claims]}),
             ]
         )
-        held = {Claim(key, token): ClaimState(ties, bool(flag)) for key, token, ties, flag in rows}
+        held = {
+            Claim(key, token): ClaimState(locks, bool(cancelled))
+            for key, token, locks, cancelled in rows
+        }
         return Snapshot(
             now, dict.fromkeys(names) | dict(values), {c: held[c] for c in claims if c in held}
         )
@@ -240,21 +199,15 @@ class SQLStorage(FullStorage):
         statements: list[Statement] = [
             ("expect", {"values": change.expected, "claims": change.claims})
         ]
-        statements += [
-            (
-                "delete_value" if value is None else "set_value",
-                {"name": n, "value": value, "ttl": ttl},
-            )
-            for n, (value, ttl) in change.values.items()
-        ]
-        statements += [("set_ties", {**c._asdict(), "ties": t}) for c, t in change.locks.items()]
-        statements += [*transitions(change.outcomes), *_pushes(change.jobs)]
-        statements += [("cancel", {"key": key}) for key in change.cancel]
+        statements += value_statements([Value(n, *new) for n, new in change.values.items()])
+        statements += [("set_locks", {**c._asdict(), "locks": t}) for c, t in change.locks.items()]
+        statements += [("finish", {"outcomes": change.outcomes})] if change.outcomes else []
+        statements += [("push", {"jobs": change.jobs})] if change.jobs else []
+        statements += [("cancel", {"key": key}) for key in sorted(change.cancel)]
         statements += [("wake", wake._asdict()) for wake in change.wakes]
-        topics = _queues_of(change.jobs) | ({CONTROL_TOPIC} if change.cancel else set())
-        statements += [("expire", {})] * any(ttl for _, ttl in change.values.values())
+        is_a_workers = bool(change.claims or change.outcomes or change.locks)
         try:
-            self._write(statements, durable=self._syncs(change), wake=topics)
+            self._write(statements, durable=self._syncs(change), brief_wait=is_a_workers)
         except Conflict:
             return False
         return True
@@ -262,24 +215,30 @@ class SQLStorage(FullStorage):
     def _syncs(self, change: Change) -> bool:
         return change.must_last
 
-    def peek_wait_queue(self, line: str, queue: str, limit: int) -> list[float]:
-        return [since for (since,) in self._read("peek", line=line, queue=queue, limit=limit)]
+    def peek_wait_queue(self, wait_queue: str, queue: str, limit: int) -> list[float]:
+        rows = self._read("peek", wait_queue=wait_queue, queue=queue, limit=limit)
+        return [available_at for (available_at,) in rows]
 
-    def claim_wait_queue(self, line: str, queue: str, limit: int, lease: float) -> list[Record]:
-        values = {
-            "line": line,
-            "queue": queue,
-            "limit": limit,
-            "lease": lease,
-            "token": new_token(),
-        }
-        wake = Wake(line, queue)._asdict()
-        [(_, rows), _] = self._write([("claim_line", values), ("wake", wake)])
-        return sorted(map(to_record, rows), key=lambda job: (-job.priority, job.key))
+    def claim_wait_queue(
+        self, wait_queue: str, queue: str, limit: int, lease: float
+    ) -> list[Record]:
+        wake = Wake(wait_queue, queue)._asdict()
+        values = {**wake, "limit": limit, "lease": lease, "token": new_token()}
+        claimed, _ = self._write([("claim_wait_queue", values), ("wake", wake)])
+        return sorted(map(to_record, claimed.rows), key=lambda job: (-job.priority, job.key))
+
+    def blocked_heads(self, cursor: str | None, limit: int) -> tuple[str | None, list[Record]]:
+        wait_queue, queue = json.loads(cursor) if cursor else ("", "")
+        rows = self._read("wait_queue_heads", wait_queue=wait_queue, queue=queue, limit=limit)
+        heads = list(map(to_record, rows))
+        blocked = [job for job in heads if job.state == "blocked"]
+        if len(heads) < limit:
+            return None, blocked
+        return json.dumps([heads[-1].wait_queue, heads[-1].queue]), blocked
 
     def set_paused(self, queue: str, paused: bool) -> None:
         statement = "pause" if paused else "resume", {"queue": queue}
-        self._write([statement], durable=True, wake=[queue, CONTROL_TOPIC])
+        self._write([statement], durable=True, notify=[queue, CONTROL_TOPIC])
 
     def paused(self) -> set[str]:
         return {queue for (queue,) in self._read("paused")}
@@ -287,11 +246,11 @@ class SQLStorage(FullStorage):
     def queue_counts(self) -> list[QueueCount]:
         states: tuple[State, ...] = (*WAITING, "running")
         return [
-            QueueCount(queue, state, *row)
+            QueueCount(queue, state, jobs, since)
             for state in states
             for queue in self._queues(state)
-            for row in self._read("tally", state=state, queue=queue)
-            if row[0]
+            for jobs, since in self._read("queue_count", state=state, queue=queue)
+            if jobs
         ]
 
     def failure_groups(self) -> list[FailureGroup]:
@@ -309,52 +268,3 @@ class SQLStorage(FullStorage):
         ]
         results = self._write(statements, durable=True)
         return self._after_deleting(sum(result.changed for result in results))
-
-    def scan_values(self, prefix: str) -> Iterator[tuple[str, bytes, float | None]]:
-        after = prefix
-        while page := self._read("values_page", after=after, limit=100):
-            yield from takewhile(lambda row: row[0].startswith(prefix), page)
-            if not (after := page[-1][0]).startswith(prefix):
-                return
-
-
-class Conflict(Exception):
-    """What the statement "expect" raises."""
-
-
-to_record = Record._make
-
-
-def transitions(outcomes: Sequence[Outcome]) -> list[Statement]:
-    outcomes = list({outcome.claim: outcome for outcome in outcomes}.values())
-    completed = [outcome.claim for outcome in outcomes if outcome.action == "complete"]
-    statements = count_outcomes(outcomes)
-    for outcome in outcomes:
-        claim = outcome.claim._asdict()
-        if outcome.follow_ups or outcome.values:
-            statements.append(("renew", {**claim, "lease": 0, "started": False}))  # Locks the row.
-        for name, values in _pushes(outcome.follow_ups):
-            statements.append(("push_if_held" if name == "push" else name, values | claim))
-        for value in outcome.values:
-            name = "delete_value_if_held" if value.data is None else "set_value_if_held"
-            statements += [(name, value._asdict() | claim), ("expire", {})]
-    statements += [("complete", {"claims": completed})] if completed else []
-    for outcome in outcomes:
-        if outcome.action != "complete":
-            new = outcome.replacement
-            changed = {
-                name: new and getattr(new, name) for name in ("queue", "priority", "message")
-            }
-            values = {**outcome._asdict(), **outcome.claim._asdict(), **changed}
-            statements.append((outcome.action, values))
-    return statements
-
-
-def _pushes(jobs: Sequence[NewJob]) -> list[Statement]:
-    lines = dict.fromkeys((job.line, job.queue) for job in jobs if job.state == "blocked")
-    wakes = [("wake", Wake(line or "", queue)._asdict()) for line, queue in lines]
-    return [*count_pushes(jobs), ("push", {"jobs": jobs}), *wakes] if jobs else []
-
-
-def _queues_of(jobs: Sequence[NewJob]) -> set[str]:
-    return {job.queue for job in jobs if job.state != "failed"}

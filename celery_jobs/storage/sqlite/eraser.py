@@ -6,12 +6,12 @@ of those pages in the write-ahead log, and the pages that were freed without `se
 
 import os
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from sqlite3 import Connection
 
 from celery_jobs.errors import QueueUnavailable
 from celery_jobs.storage.sql import queries
+from celery_jobs.storage.sql.interrupts import ignore_os_errors
 from celery_jobs.storage.sqlite.database import Database
 
 SQL = queries.load(__package__, "eraser.sql")
@@ -19,16 +19,6 @@ SQL = queries.load(__package__, "eraser.sql")
 QUIET_SECONDS, MAX_WAIT_SECONDS = 0.5, 10.0
 #: Free pages are cleaned for this long at a time, in writes of this size.
 CLEANING_SECONDS, STEP_BYTES = 0.25, 4 * 1024 * 1024
-
-
-@contextmanager
-def without_overwriting(db: Connection) -> Iterator[None]:
-    """For pages that hold nothing readable. Overwriting one costs as much as storing it did."""
-    db.execute("PRAGMA secure_delete = FAST")
-    try:
-        yield
-    finally:
-        db.execute("PRAGMA secure_delete = ON")
 
 
 class Eraser:
@@ -42,7 +32,7 @@ class Eraser:
 
     def erase_if_idle(self) -> None:
         """For a worker that has found no job."""
-        with suppress(OSError):
+        with ignore_os_errors:
             log = os.stat(f"{self._database.path}-wal")
             is_quiet = abs(time.time() - log.st_mtime) > QUIET_SECONDS
             if is_quiet or time.monotonic() > self._overdue_at:
@@ -50,7 +40,7 @@ class Eraser:
 
     def erase(self) -> None:
         deadline = time.monotonic() + CLEANING_SECONDS
-        with suppress(OSError, QueueUnavailable):
+        with ignore_os_errors, suppress(QueueUnavailable):
             while not self._free_pages_are_clean and time.monotonic() < deadline:
                 self._clean_free_pages()
             self._empty_log()
@@ -72,12 +62,11 @@ class Eraser:
             if free_bytes and not is_filled:
                 db.execute(SQL["fill"], (min(free_bytes, STEP_BYTES),))
             else:
-                with without_overwriting(db):
-                    freed = db.execute(SQL["free_filler"]).rowcount
+                freed = db.execute(SQL["free_filler"]).rowcount
                 db.execute(SQL["mark_filled" if freed else "mark_clean"])
 
         self._free_pages_are_clean = bool(
             self._database.read(lambda db: db.execute(SQL["is_clean"]).fetchall())
         )
         if not self._free_pages_are_clean:
-            self._database.write(step, durable=False)
+            self._database.write(step, durable=False, overwrite=False)

@@ -6,10 +6,11 @@ Nothing here opens a file that SQLite may have open: closing it would drop this 
 import os
 import secrets
 import stat
-from contextlib import suppress
 from pathlib import Path
 
-_SUFFIXES = ("", "-wal", "-shm", "-wake")
+from celery_jobs.storage.sql.interrupts import ignore_os_errors
+
+_SUFFIXES = ("", "-wal", "-shm", "-wake", "-lock")
 
 
 def create(database: Path) -> None:
@@ -18,7 +19,7 @@ def create(database: Path) -> None:
         return
     draft = Path(f"{database}-{secrets.token_hex(8)}")
     # Another process may come first. Any other problem is SQLite's to report.
-    with suppress(OSError):
+    with ignore_os_errors:
         draft.touch(0o660, exist_ok=False)
         try:
             _share(draft)
@@ -40,7 +41,7 @@ def _share(file: Path) -> None:
 def restrict(database: Path) -> None:
     """Take all access from others, and give each file the database's group, where we may."""
     for suffix in _SUFFIXES:
-        with suppress(OSError):
+        with ignore_os_errors:
             adopt(f"{database}{suffix}", database.stat().st_gid)
 
 
@@ -51,7 +52,7 @@ def adopt(path: str, group: int) -> None:
     if found.st_mode & stat.S_IRWXO:
         os.chmod(path, stat.S_IMODE(found.st_mode) & ~stat.S_IRWXO)
     if found.st_gid != group:
-        with suppress(OSError):  # This user is not in that group.
+        with ignore_os_errors:  # This user is not in that group.
             os.chown(path, -1, group)
 
 
@@ -59,7 +60,7 @@ def exposed(database: Path) -> list[str]:
     """The files to which others still have access."""
     found = []
     for suffix in _SUFFIXES:
-        with suppress(OSError):
+        with ignore_os_errors:
             if os.name == "posix" and os.stat(f"{database}{suffix}").st_mode & stat.S_IRWXO:
                 found.append(f"{database}{suffix}")
     return found

@@ -2,7 +2,7 @@
 SELECT 1 FROM sqlite_master WHERE name = 'celery_jobs_schema'
 
 -- name: version
-SELECT version FROM celery_jobs_schema
+SELECT * FROM celery_jobs_schema
 
 -- name: version_1
 CREATE TABLE celery_jobs_schema (version INTEGER NOT NULL);
@@ -69,4 +69,48 @@ CREATE TABLE celery_jobs_notices (
     expires_at REAL NOT NULL,
     notice BLOB NOT NULL
 );
-CREATE INDEX celery_jobs_notices_board ON celery_jobs_notices (board)
+CREATE INDEX celery_jobs_notices_board ON celery_jobs_notices (board);
+
+-- name: version_2
+-- This only adds, so `version`, the oldest schema that a process must know, stays at 1.
+ALTER TABLE celery_jobs_schema ADD COLUMN applied INTEGER NOT NULL DEFAULT 2;
+-- The jobs below this key have yet to get their `batch`. NULL once there are none.
+ALTER TABLE celery_jobs_schema ADD COLUMN backfill_below INTEGER;
+-- No deleted job had a higher key than this, and no new job gets one up to it.
+ALTER TABLE celery_jobs_schema ADD COLUMN retired_key INTEGER NOT NULL DEFAULT 0;
+UPDATE celery_jobs_schema SET backfill_below = (SELECT max(key) + 1 FROM celery_jobs);
+
+-- These lie behind the message, so a listing that needs them should read them from an index.
+ALTER TABLE celery_jobs ADD COLUMN scope TEXT NOT NULL DEFAULT '';
+ALTER TABLE celery_jobs ADD COLUMN batch TEXT NOT NULL DEFAULT '';
+ALTER TABLE celery_jobs ADD COLUMN rank INTEGER NOT NULL DEFAULT 0;
+
+CREATE TABLE celery_jobs_state (
+    key INTEGER NOT NULL,
+    name TEXT NOT NULL,
+    data BLOB NOT NULL,
+    PRIMARY KEY (key, name)
+);
+
+-- Triggers, because they also cover the processes that know only schema 1.
+CREATE TRIGGER celery_jobs_deleted AFTER DELETE ON celery_jobs
+WHEN old.key > (SELECT retired_key FROM celery_jobs_schema)
+    OR EXISTS (SELECT 1 FROM celery_jobs_state WHERE key = old.key)
+BEGIN
+    DELETE FROM celery_jobs_state WHERE key = old.key;
+    UPDATE celery_jobs_schema
+    SET retired_key = max(retired_key, old.key, coalesce((SELECT max(key) FROM celery_jobs), 0));
+END;
+
+-- A sender that knows only schema 1 gives neither a key nor a batch.
+CREATE TRIGGER celery_jobs_inserted AFTER INSERT ON celery_jobs
+WHEN new.key <= (SELECT retired_key FROM celery_jobs_schema)
+    OR new.batch = '' AND instr(new.ties, '"batch"')
+BEGIN
+    UPDATE celery_jobs
+    SET key = max(key, (SELECT retired_key + 1 FROM celery_jobs_schema)),
+        batch = CASE WHEN batch = '' AND json_valid(ties)
+            THEN coalesce(substr(json_extract(ties, '$.batch[0]'), length('batch:') + 1), '')
+            ELSE batch END
+    WHERE key = new.key;
+END;

@@ -57,6 +57,31 @@ class OutcomeContract:
         assert storage.get_values(["lost", "old lost", "held"]) == [None, b"kept", b"\0result"]
         assert ids(storage.pending()) == ["held 1", "held 2"]
 
+    def test_a_jobs_state_needs_the_claim_and_lasts_as_long_as_the_job(
+        self, storage: FullStorage
+    ) -> None:
+        storage.push([job("completed"), job("failed"), job("stateless")])
+        completed, failed, stateless = claim(storage)
+        for record in (completed, failed):
+            for name, data in (("step é", b"old"), ("step é", b"\0\xff"), ("cursor", b"")):
+                assert storage.set_job_state(record.claim, name, data)
+        storage.finish([Outcome(completed.claim, "complete"), Outcome(failed.claim, "fail")])
+        assert not storage.set_job_state(failed.claim, "cursor", b"too late")
+        assert storage.job_state(completed.key) == storage.job_state(stateless.key) == {}
+        storage.retry(list(storage.failed()))
+        assert storage.job_state(failed.key) == {"step é": b"\0\xff", "cursor": b""}
+        storage.purge("q")
+        assert storage.job_state(failed.key) == {}
+
+    def test_a_key_is_never_used_again(self, storage: FullStorage) -> None:
+        keys = []
+        for _ in range(3):
+            storage.push([job("a"), job("b")])
+            keys += [record.key for record in storage.pending()]
+            storage.finish([Outcome(claim(storage, 1)[0].claim, "complete")])
+            storage.purge("q")
+        assert keys == sorted(set(keys))
+
     def test_the_same_call_can_claim_a_follow_up(self, storage: FullStorage) -> None:
         storage.push([job("first")])
         [first] = claim(storage)

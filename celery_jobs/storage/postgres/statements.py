@@ -1,0 +1,185 @@
+"""The PostgreSQL storage's statements, and their parameters as the server's functions take them.
+
+psycopg is slow to write an array. So lists of records go as JSON, and their messages and values go
+joined in one parameter, `bodies`.
+"""
+
+from collections.abc import Sequence
+from string import Template
+from typing import Any
+
+import msgspec
+
+from celery_jobs.errors import StorageRefused
+from celery_jobs.storage.full import CONTROL_TOPIC
+from celery_jobs.storage.records import Claim, NewJob, Outcome, Record
+from celery_jobs.storage.sql import queries
+
+#: PostgreSQL hangs up on a request of 1 GiB, which would look like an outage.
+MAX_REQUEST_BYTES = 1_000_000_000
+#: SQLite is told which index to use for each of these. Here they are all the one table.
+_VIEWS = "jobs jobs_by_id wait_queue_jobs failed_jobs grouped_jobs prunable_jobs cancelled_jobs"
+
+
+class _Placeholders(dict[str, str]):
+    def __missing__(self, name: str) -> str:
+        return f"%({name})s"
+
+
+def load(schema: str) -> dict[str, str]:
+    topic = f"CASE WHEN token IS NULL THEN queue ELSE '{CONTROL_TOPIC}' END"
+    names = {
+        **queries.record_columns(empty_bytes="''::bytea"),
+        **dict.fromkeys(_VIEWS.split(), f"{schema}.jobs"),
+        **{t: f"{schema}.{t}" for t in ("members", "paused", "job_state", "schema_version")},
+        "schema": schema,
+        "values": f"{schema}.vals",
+        "messages": f"{schema}.notices",
+        # With IN, the planner may read the whole table to find a few keys.
+        "among": "= ANY (ARRAY",
+        "end_among": ")",
+        "text_length": "octet_length",
+        "skip_locked": "FOR UPDATE SKIP LOCKED",
+        "cancel_topic": f"pg_notify('{schema}', {topic})",
+    }
+    loaded = queries.load_shared(**names) | queries.load(__package__, "queries.sql", **names)
+    placeholders = _Placeholders(now="date_part('epoch', statement_timestamp())")
+    return {name: Template(sql).substitute(placeholders) for name, sql in loaded.items()}
+
+
+def parameters(name: str, values: dict[str, Any]) -> dict[str, Any]:
+    """Turn the records among a statement's values into what its SQL takes."""
+    if name == "push":
+        bodies = _Bodies()
+        pushed = _push(values["jobs"], bodies)
+        return {**pushed, "jobs": _json(pushed["jobs"]), "bodies": bodies.joined()}
+    if name in ("finish", "finish_and_claim"):
+        return values | _finish(values["outcomes"])
+    if name == "renew":
+        return values | _claims(values["claims"])
+    if name == "expect":
+        seen = {"names": list(values["values"]), "seen": list(values["values"].values())}
+        return seen | _claims(values["claims"])
+    if name == "retry":
+        return _retry(values["jobs"])
+    return values
+
+
+def check_size(size: int) -> int:
+    if size > MAX_REQUEST_BYTES:
+        raise StorageRefused(f"PostgreSQL cannot take {size:,} bytes in one request")
+    return size
+
+
+class _Bodies:
+    def __init__(self) -> None:
+        self._parts: list[bytes] = []
+        self._size = 0
+
+    def add(self, body: bytes) -> int:
+        """Return where it starts, counting from 1 as SQL does."""
+        self._parts.append(body)
+        start, self._size = self._size + 1, self._size + len(body)
+        return start
+
+    def place(self, body: bytes) -> dict[str, Any]:
+        return {"start": self.add(body), "size": len(body)}
+
+    def joined(self) -> bytes:
+        check_size(self._size)
+        return b"".join(self._parts)
+
+
+class _Job(msgspec.Struct, omit_defaults=True, gc=False):
+    id: str
+    name: str
+    queue: str
+    start: int
+    size: int
+    priority: int = 0
+    state: str = "ready"
+    delay: float = 0.0
+    attempts: int = 0
+    errors: str = ""
+    prunable: bool = False
+    error: str = ""
+    wait_queue: str | None = None
+    locks: str = ""
+    scope: str = ""
+    batch: str = ""
+
+
+def _json(rows: object) -> str:
+    return msgspec.json.encode(rows).decode()
+
+
+def _push(jobs: Sequence[NewJob], bodies: _Bodies) -> dict[str, Any]:
+    rows = [
+        _Job(
+            id=job.id,
+            name=job.name,
+            queue=job.queue,
+            start=bodies.add(job.message),
+            size=len(job.message),
+            priority=job.priority,
+            state=job.state,
+            delay=job.delay or 0.0,
+            attempts=job.attempts,
+            errors=job.errors,
+            prunable=job.prunable,
+            error=job.error,
+            wait_queue=job.wait_queue,
+            locks=job.locks,
+            scope=job.scope,
+            batch=job.batch,
+        )
+        for job in jobs
+    ]
+    return {
+        "jobs": rows,
+        "has_rare_jobs": any(job.prunable or job.state == "blocked" for job in jobs),
+        "queues": "\n".join({job.queue for job in jobs if job.state != "failed"}),
+    }
+
+
+def _finish(outcomes: Sequence[Outcome]) -> dict[str, Any]:
+    bodies, completed, others = _Bodies(), [], []
+    for outcome in outcomes:
+        if outcome.action == "complete" and not (outcome.follow_ups or outcome.values):
+            completed.append(outcome.claim)
+        else:
+            others.append(_outcome(outcome, bodies))
+    encoded = _json(others) if others else None
+    return {**_claims(completed), "outcomes": encoded, "bodies": bodies.joined()}
+
+
+def _outcome(outcome: Outcome, bodies: _Bodies) -> dict[str, Any]:
+    row: dict[str, Any] = {**outcome.claim._asdict(), "action": outcome.action}
+    if outcome.action != "complete":
+        for name in ("attempts", "errors", "delay", "prunable", "error", "wait_queue"):
+            row[name] = getattr(outcome, name)
+    if new := outcome.replacement:
+        row |= {"queue": new.queue, "priority": new.priority, **bodies.place(new.message)}
+    if outcome.values:
+        row["results"] = [
+            {"name": v.name, "ttl": v.ttl, **({} if v.data is None else bodies.place(v.data))}
+            for v in outcome.values
+        ]
+    if outcome.follow_ups:
+        row |= _push(outcome.follow_ups, bodies)
+    return row
+
+
+def _retry(jobs: Sequence[Record]) -> dict[str, Any]:
+    bodies = _Bodies()
+    rows = [
+        {"key": job.key, "failed_at": job.failed_at, **bodies.place(job.message)}
+        for job in sorted(jobs, key=lambda job: job.key)  # One locking order for everyone.
+    ]
+    return {"jobs": _json(rows), "bodies": bodies.joined()}
+
+
+def _claims(claims: Sequence[Claim]) -> dict[str, Any]:
+    # As text, because psycopg would pick the narrowest integer type that fits.
+    keys = ",".join([str(claim.key) for claim in claims])
+    return {"keys": f"{{{keys}}}", "tokens": ",".join([claim.token for claim in claims])}
