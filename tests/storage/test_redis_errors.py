@@ -189,6 +189,19 @@ def interrupt_at(line, error, call):
     return "swallowed" if next(lines) > line else None
 
 
+def assert_every_line_is_safe(storage, call, kind):
+    for line in itertools.count():
+        assert_usable(storage, line)
+        error = kind()
+        # An exception from a trace function can leave its thread's `sys.exc_info()` set for good.
+        with ThreadPoolExecutor(1) as thread:
+            caught = thread.submit(interrupt_at, line, error, lambda: call(storage)).result()
+        if caught is None:
+            break
+        assert caught is error
+    assert line > 50
+
+
 def refused(storage):
     with suppress(StorageRefused):
         storage.members("check")
@@ -216,15 +229,7 @@ def no_collection():
 def test_an_exception_at_any_line_propagates_and_harms_nothing(
     redis_url, no_collection, call, kind
 ):
-    storage = open_storage(redis_url)
-    for line in itertools.count():
-        assert_usable(storage, line)
-        error = kind()
-        caught = interrupt_at(line, error, lambda: CALLS[call](storage))
-        if caught is None:
-            break
-        assert caught is error
-    assert line > 50
+    assert_every_line_is_safe(open_storage(redis_url), CALLS[call], kind)
 
 
 @pytest.mark.timeout(60, method="thread")
@@ -257,3 +262,10 @@ def test_many_threads_share_a_few_connections(server):
     with redis.Redis.from_url(server.url) as client:
         assert client.info()["connected_clients"] <= connections.MAX_CONNECTIONS + 1
     assert storage.count() == 600
+
+
+@pytest.mark.slow
+def test_an_exception_at_any_line_of_a_replicated_write_harms_nothing(start, no_collection):
+    storage = open_storage(f"{start(servers.ReplicatedRedis).url}?master_name=main")
+    assert_every_line_is_safe(storage, CALLS["push"], SoftTimeLimitExceeded)
+    assert_every_line_is_safe(storage, CALLS["reconnect"], SoftTimeLimitExceeded)

@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import Any
 
 import msgspec
@@ -13,6 +14,9 @@ from celery_jobs.storage.records import MAX_PRIORITY, Claim, NewJob, Outcome, Re
 #: Redis keeps times as 64-bit milliseconds.
 MAX_SECONDS = 1e15
 _PRIORITIES = range(-MAX_PRIORITY, MAX_PRIORITY + 1)
+#: The fields of a new job that are sent only if they are set.
+_OPTIONAL = ("delay", "attempts", "errors", "prunable", "line", "ties", "scope", "batch")
+_optional_fields = attrgetter(*_OPTIONAL)
 
 
 class _Fields(msgspec.Struct):
@@ -47,6 +51,7 @@ class Payload:
 
     def __init__(self) -> None:
         self.blobs: list[bytes] = []
+        self.has_results = False
 
     def blob(self, data: bytes) -> int:
         self.blobs.append(data)
@@ -57,39 +62,44 @@ class Payload:
 
     def _job(self, job: NewJob) -> dict[str, Any]:
         _check_job(job)
-        fields = {name: value for name, value in zip(job._fields, job, strict=True) if value}
-        fields["priority"], fields["message"] = job.priority, self.blob(job.message)
-        if not (job.id and job.name and job.queue):
-            fields |= {"id": job.id, "name": job.name, "queue": job.queue}
+        fields = {
+            "id": job.id,
+            "name": job.name,
+            "queue": job.queue,
+            "priority": job.priority,
+            "state": job.state,
+            "message": self.blob(job.message),
+        }
+        if any(optional := _optional_fields(job)):
+            fields |= {name: one for name, one in zip(_OPTIONAL, optional, strict=True) if one}
         if job.state == "failed":
             fields["error"] = job.error
         return fields
 
     def outcomes(self, outcomes: Sequence[Outcome]) -> dict[str, Any]:
-        kept = {
-            position: self._outcome(outcome)
-            for position, outcome in enumerate(outcomes, 1)
-            if outcome.action != "complete"
-        }
-        extras = {
-            position: {"jobs": self.jobs(outcome.follow_ups), "values": self.values(outcome.values)}
-            for position, outcome in enumerate(outcomes, 1)
-            if outcome.follow_ups or outcome.values
-        }
-        return {**claim_lists([one.claim for one in outcomes]), "kept": kept, "extras": extras}
+        """`details` has, by position, the outcomes that do more than delete their job."""
+        keys, tokens, details = [], [], {}
+        for outcome in outcomes:
+            key, token = str(outcome.claim.key), outcome.claim.token
+            keys.append(key)
+            tokens.append(token)
+            if outcome.action != "complete" or outcome.follow_ups or outcome.values:
+                details[len(keys)] = self._outcome(outcome)
+        return {"keys": keys, "tokens": tokens, "details": details}
 
     def values(self, values: Sequence[Value]) -> list[dict[str, Any]]:
-        return [
-            {"name": value.name}
-            | given(
-                data=value.data is not None and self.blob(value.data),
-                ttl=milliseconds(value.ttl),
-                is_result=value.is_result,
-                marker=value.marker,
-                pin=value.pin,
-            )
-            for value in values
-        ]
+        return [self._value(value) for value in values]
+
+    def _value(self, value: Value) -> dict[str, Any]:
+        fields: dict[str, Any] = {"name": value.name}
+        if value.data is not None:
+            fields["data"] = self.blob(value.data)
+        if value.ttl is not None:
+            fields["ttl"] = milliseconds(value.ttl)
+        if value.is_result:
+            self.has_results = True
+            fields |= given(is_result=True, marker=value.marker, pin=value.pin)
+        return fields
 
     def _outcome(self, outcome: Outcome) -> dict[str, Any]:
         fields = given(
@@ -100,6 +110,8 @@ class Payload:
             prunable=outcome.prunable,
             error=outcome.error,
             wait_queue=outcome.wait_queue,
+            follow_ups=outcome.follow_ups and self.jobs(outcome.follow_ups),
+            values=outcome.values and self.values(outcome.values),
         )
         if new := outcome.replacement:
             _check_job(new)

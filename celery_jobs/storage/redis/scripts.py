@@ -17,7 +17,8 @@ def _load() -> Iterator[tuple[str, tuple[str, str]]]:
     folder = files(__package__).joinpath("lua")
     library = {file.name: file.read_text("utf-8") for file in folder.joinpath("lib").iterdir()}
     for file in filter(lambda file: file.is_file(), folder.iterdir()):
-        always = ["base"] if file.name == "migrations.lua" else ["base", "schema_check"]
+        is_for_any_schema = file.name in ("migrations.lua", "values.lua")
+        always = ["base"] if is_for_any_schema else ["base", "schema_check"]
         for section in file.read_text("utf-8").split("-- name: ")[1:]:
             name, _, text = section.partition("\n")
             uses = text.partition("\n")[0].split()[2:] if text.startswith("-- uses:") else []

@@ -67,7 +67,10 @@ class RedisStorage(RedisListing, RedisValues):
     def finish_and_claim(self, outcomes: Sequence[Outcome], request: ClaimRequest) -> list[Record]:
         payload, token = Payload(), new_token()
         asked = {
-            **request._asdict(),
+            "queues": request.queues,
+            "limit": request.limit,
+            "reap": request.reap,
+            "min_priority": request.min_priority,
             "lease": seconds(request.lease),
             "token": token,
             "max_bytes": CLAIM_BYTES,
@@ -83,8 +86,7 @@ class RedisStorage(RedisListing, RedisValues):
 
     def _ended(self, payload: Payload, outcomes: Sequence[Outcome]) -> dict[str, Any]:
         ended = payload.outcomes(outcomes)
-        results = [value for one in outcomes for value in one.values if value.is_result]
-        if results and (limits := self._result_limits()):
+        if payload.has_results and (limits := self._result_limits()):
             ended["limits"] = limits
         return ended
 

@@ -12,13 +12,13 @@ if request.reap then reap(now, 2000) end
 local candidates, bound = {}, '(' .. (501 - request.min_priority)
 for position, queue in ipairs(request.queues) do
   if call('SISMEMBER', P .. 'paused', queue) == 0 then
-    local step = math.max(request.limit, 2000)
-    for _, member in ipairs(call('ZRANGEBYSCORE', P .. 'due:' .. queue, '-inf', at(0), 'LIMIT', 0, step)) do
+    local step = request.limit > 2000 and request.limit or '2000'
+    for _, member in ipairs(call('ZRANGEBYSCORE', P .. 'due:' .. queue, '-inf', at(0), 'LIMIT', '0', step)) do
       local job = load(key_of(member))
       leave(job)
       enter(job, 'ready')
     end
-    local first = call('ZRANGEBYLEX', P .. 'ready:' .. queue, '-', bound, 'LIMIT', 0, request.limit)
+    local first = call('ZRANGEBYLEX', P .. 'ready:' .. queue, '-', bound, 'LIMIT', '0', request.limit)
     for rank, member in ipairs(first) do
       local order = (string.sub(member, 1, 3) * 1e6 + rank) * 1e6 + position
       candidates[#candidates + 1] = {order, member, queue}
@@ -30,10 +30,11 @@ local keys, taken, bytes = {}, {}, 0
 for i = 1, math.min(request.limit, #candidates) do
   local _, member, queue = unpack(candidates[i])
   keys[i], taken[queue] = key_of(member), (taken[queue] or 0) + 1
+  if i == request.limit then break end
   bytes = bytes + call('HSTRLEN', P .. 'messages', keys[i])
   if bytes > request.max_bytes then break end
 end
-for queue, count in pairs(taken) do call('ZREMRANGEBYRANK', P .. 'ready:' .. queue, 0, count - 1) end
+for queue, count in pairs(taken) do call('ZREMRANGEBYRANK', P .. 'ready:' .. queue, '0', count - 1) end
 local fields = each_slice(keys, 'HMGET', P .. 'jobs')
 for _, text in ipairs(fields) do
   -- Decoding is most of a claim's cost, and only these two kinds of job are in other lists.

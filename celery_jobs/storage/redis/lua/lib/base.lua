@@ -31,12 +31,18 @@ local now = clock[1] + clock[2] / 1e6
 -- The queues and topics whose watchers `reply` notifies.
 local notify = {}
 
-local function at(delay) return string.format('%.6f', now + delay) end
+-- The time after `delay` seconds, as text.
+local function at(delay)
+  if delay == 0 then return clock[1] .. '.' .. string.sub('00000' .. clock[2], -6) end
+  return string.format('%.6f', now + delay)
+end
 
 local function key_of(member) return string.sub(member, -13) end
 
 -- Lua can pass only a few thousand arguments to one call.
 local function each_slice(items, command, key)
+  if #items == 0 then return {} end
+  if #items <= 2000 then return call(command, key, unpack(items)) end
   local replies = {}
   for first = 1, #items, 2000 do
     local reply = call(command, key, unpack(items, first, math.min(first + 1999, #items)))

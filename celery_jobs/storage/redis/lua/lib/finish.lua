@@ -27,22 +27,26 @@ local function apply(job, outcome)
   end
 end
 
--- `ended` has the keys and tokens of all outcomes. By position, `kept` has those that keep their
--- job, and `extras` the follow-ups and values. Returns the names of the results that did not fit.
+-- `ended` has the keys and tokens of all outcomes. By position, `details` has those that do more
+-- than delete their job. Returns the names of the results that did not fit.
 local function finish(ended)
   if #ended.keys == 0 then return {} end
   local tokens = each_slice(ended.keys, 'HMGET', P .. 'tokens')
   local fields = each_slice(ended.keys, 'HMGET', P .. 'jobs')
   local held, seen, completed, follow_ups, values = {}, {}, {}, {}, {}
+  local has_details = next(ended.details)
   for i, key in ipairs(ended.keys) do
     if tokens[i] == ended.tokens[i] and not seen[key] then
       held[#held + 1], seen[key] = key, true
-      local job, position = cjson.decode(fields[i]), tostring(i)
-      local outcome, extras = ended.kept[position], ended.extras[position]
-      if outcome then apply(job, outcome) else completed[#completed + 1] = job end
-      if extras then
-        for _, new in ipairs(extras.jobs) do follow_ups[#follow_ups + 1] = new end
-        for _, new in ipairs(extras.values) do values[#values + 1] = new end
+      local job, outcome = cjson.decode(fields[i]), has_details and ended.details[tostring(i)]
+      if outcome and outcome.action ~= 'complete' then
+        apply(job, outcome)
+      else
+        completed[#completed + 1] = job
+      end
+      if outcome then
+        for _, new in ipairs(outcome.follow_ups or {}) do follow_ups[#follow_ups + 1] = new end
+        for _, new in ipairs(outcome.values or {}) do values[#values + 1] = new end
       end
     end
   end

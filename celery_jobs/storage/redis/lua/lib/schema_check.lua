@@ -1,4 +1,4 @@
--- Put in front of every script but the migrations. It stops the script if Redis has been flushed,
+-- Put in front of every script that touches jobs. It stops the script if Redis has been flushed,
 -- restored to an older schema or migrated beyond this one. The 2 is SCHEMA_VERSION of schema.py.
 
 local schema = call('MGET', P .. 'schema_version', P .. 'schema_applied')
