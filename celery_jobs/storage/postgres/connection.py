@@ -40,7 +40,9 @@ class Connection(psycopg.Connection[Any]):
         """For a busy statement. A cursor that has run it before has less to work out."""
         cursors = vars(self).setdefault("cursors", {})
         cursor = cursors.get(statement) or cursors.setdefault(statement, self.cursor(binary=True))
-        return cursor.execute(statement, values, prepare=self.is_direct).fetchall()  # type: ignore[no-any-return]
+        # Preparing is a request of its own, which must not get a large one's allowance of time.
+        prepare = self.is_direct and self.request_bytes < SLOW_BYTES_PER_SECOND / 10
+        return cursor.execute(statement, values, prepare=prepare).fetchall()  # type: ignore[no-any-return]
 
     def wait(self, gen: Any, *args: Any, **kwargs: Any) -> Any:
         return super().wait(self._until_deadline(gen), *args, **kwargs)
