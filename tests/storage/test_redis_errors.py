@@ -224,7 +224,9 @@ def no_collection():
     gc.enable()
 
 
-@pytest.mark.parametrize("kind", [SoftTimeLimitExceeded, KeyboardInterrupt])
+@pytest.mark.parametrize(
+    "kind", [SoftTimeLimitExceeded, pytest.param(KeyboardInterrupt, marks=pytest.mark.slow)]
+)
 @pytest.mark.parametrize("call", CALLS)
 def test_an_exception_at_any_line_propagates_and_harms_nothing(
     redis_url, no_collection, call, kind

@@ -14,6 +14,7 @@ import redis
 
 from celery_jobs.errors import ConfigurationError, QueueUnavailable, StorageRefused
 from celery_jobs.storage.base import Watcher
+from celery_jobs.storage.redis.sentinels import Sentinels
 
 Command = Sequence[Any]
 
@@ -49,6 +50,13 @@ class Connection:
         self._driver = pool.connection_class(**pool.connection_kwargs)
         #: True only while it is connected and every reply has been read.
         self._is_idle = False
+        self.sentinels: Sentinels | None = None
+        if manager := getattr(pool, "sentinel_manager", None):
+            self.sentinels = Sentinels(
+                [Connection(one.connection_pool, timeout) for one in manager.sentinels],
+                pool.service_name,
+                manager.min_other_sentinels,
+            )
 
     @cached_property
     def _probe(self) -> "Connection":
@@ -68,7 +76,10 @@ class Connection:
             pass
         self.close()
         try:
-            self._driver.connect()  # Only this asks the Sentinels; sending would try localhost.
+            if self.sentinels:
+                self._driver.connect_to(self.sentinels.master())
+            else:
+                self._driver.connect()
         except (redis.RedisError, OSError) as error:
             raise _translate(error) from error
         except BaseException as error:
@@ -81,6 +92,8 @@ class Connection:
     def close(self) -> None:
         self._is_idle = False
         self._driver.disconnect()
+        if self.sentinels:
+            self.sentinels.close()
 
     def run(self, command: Command) -> Any:
         """Send a command on the open connection, and return its reply."""

@@ -11,8 +11,6 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from redis.sentinel import SentinelConnectionPool
-
 from celery_jobs.errors import ConfigurationError, QueueUnavailable
 from celery_jobs.storage.base import Watcher
 from celery_jobs.storage.redis.connection import Connection, Subscription
@@ -31,8 +29,7 @@ class Server:
         self.arguments = url, timeout, dict(options)
         self.timeout = timeout
         self.prefix, self._pool = read_url(url, timeout, options)
-        has_sentinels = isinstance(self._pool, SentinelConnectionPool)
-        self._replicas = Replicas(self._pool, timeout) if has_sentinels else None
+        self._replicas = Replicas(timeout)
         self._reset()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -55,8 +52,8 @@ class Server:
             try:
                 connection = self._take(ticket, MAX_CONNECTIONS + urgent * URGENT_CONNECTIONS)
                 connection.open()
-                if replicated and self._replicas:
-                    reply = self._replicas.write(connection, command)
+                if replicated and connection.sentinels:
+                    reply = self._replicas.write(connection, connection.sentinels, command)
                 else:
                     reply = connection.run(command)
             finally:

@@ -99,6 +99,7 @@ def _sentinel_pool(addresses: list[Any], settings: dict[str, Any], timeout: floa
     share = timeout / (len(addresses) + 1)
     asking = {"socket_timeout": share, "socket_connect_timeout": share, "retry": _NO_RETRY}
     asking |= settings.pop("sentinel_kwargs", None) or {}
+    asking |= {"protocol": 2, "decode_responses": False}
     if password := settings.pop("sentinel_password", None):
         asking["password"] = password
     quorum = int(settings.pop("min_other_sentinels", 0))
