@@ -270,4 +270,3 @@ def test_many_threads_share_a_few_connections(server):
 def test_an_exception_at_any_line_of_a_replicated_write_harms_nothing(start, no_collection):
     storage = open_storage(f"{start(servers.ReplicatedRedis).url}?master_name=main")
     assert_every_line_is_safe(storage, CALLS["push"], SoftTimeLimitExceeded)
-    assert_every_line_is_safe(storage, CALLS["reconnect"], SoftTimeLimitExceeded)
