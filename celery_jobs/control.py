@@ -9,22 +9,27 @@ from kombu.serialization import prepare_accept_content
 from celery_jobs import codec, parsing
 from celery_jobs.encryption.formats import INERT
 from celery_jobs.errors import ConfigurationError
-from celery_jobs.runtime import Broker, Runtime, runtime_of
-from celery_jobs.storage import FullStorage
+from celery_jobs.runtime import Broker, runtime_of
+from celery_jobs.storage import Change, FullStorage
 
-#: How long a job may take to come from a broker, and still find that it was cancelled.
-REMEMBER_SECONDS = 30 * 24 * 3600
-
-
-def cancel_note(id: str) -> str:
-    return f"cancelled:{id}"
+#: Longer than a worker remembers a revoked id.
+APPLIED_SECONDS = 7 * 24 * 3600
 
 
-def cancel(runtime: Runtime, storage: FullStorage, ids: list[str]) -> None:
-    if runtime.broker is Broker.OTHER and isinstance(storage, FullStorage):
-        for id in ids:  # First, as a worker may be moving the job into the storage right now.
-            storage.set_value(cancel_note(id), b"1", REMEMBER_SECONDS)
-    storage.cancel([job.key for job in storage.find(ids)])
+def applied_revoke(id: str) -> str:
+    """A value that tells workers that the last revoke of this id has found its jobs.
+
+    Workers remember a revoked id, and would otherwise drop a later job that has the same one.
+    """
+    return f"revoked:{id}"
+
+
+def _revoke(storage: FullStorage, ids: list[str]) -> None:
+    jobs = [job for job in storage.find(ids) if job.state != "failed"]
+    change = Change(cancel=[job.key for job in jobs])
+    change.values |= {applied_revoke(id): (None, None) for id in ids}
+    change.values |= {applied_revoke(job.id): (b"1", APPLIED_SECONDS) for job in jobs}
+    storage.commit(change)
 
 
 class DurableRevoke(Control):  # type: ignore[misc]
@@ -39,9 +44,9 @@ class DurableRevoke(Control):  # type: ignore[misc]
     def broadcast(self, command: str, arguments: Any = None, *args: Any, **kwargs: Any) -> Any:
         # Workers forget a revocation after three hours or a restart; a delayed job waits longer.
         try:
-            if command in ("revoke", "terminate") and (storage := self._listable_storage()):
+            if command in ("revoke", "terminate") and (storage := self._full_storage()):
                 ids = map(str, maybe_list((arguments or {}).get("task_id")) or ())
-                cancel(runtime_of(self.app), storage, list(filter(parsing.is_label, ids)))
+                _revoke(storage, list(filter(parsing.is_label, ids)))
         finally:
             replies = super().broadcast(command, arguments, *args, **kwargs)
         return replies
@@ -49,13 +54,13 @@ class DurableRevoke(Control):  # type: ignore[misc]
     def purge(self, connection: Any = None) -> int:
         purged: int = super().purge(connection)
         beside = runtime_of(self.app).broker is not Broker.STORAGE
-        if beside and (storage := self._listable_storage()):
+        if beside and (storage := self._full_storage()):
             purged += sum(map(storage.purge, self.app.amqp.queues.consume_from))
         return purged
 
     discard_all = purge
 
-    def _listable_storage(self) -> FullStorage | None:
+    def _full_storage(self) -> FullStorage | None:
         runtime = runtime_of(self.app)
         try:
             storage = runtime.storage

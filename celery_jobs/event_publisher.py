@@ -13,7 +13,7 @@ from celery_jobs.storage import FullStorage, Storage
 
 logger = logging.getLogger(__name__)
 
-BOARD = "celery-jobs.events"
+TOPIC = "celery-jobs.events"
 #: A value that exists while someone listens.
 LISTENERS = "listeners"
 #: How long an answer to "does anyone listen?" is reused. A new listener waits this long.
@@ -57,7 +57,7 @@ class EventPublisher:
             if signal.receivers:
                 signal.send(sender=task, **readable(fields, self._keyring))
             if self.is_listening() and isinstance(storage, FullStorage):
-                storage.publish(BOARD, json.dumps({"type": signal.name, **fields}).encode())
+                storage.publish(TOPIC, json.dumps({"type": signal.name, **fields}).encode())
         except QueueUnavailable as error:
             logger.warning("The event %s was not sent: %s", signal.name, error)
 
@@ -68,7 +68,7 @@ class EventPublisher:
 
 
 def readable(fields: dict[str, Any], keyring: Keyring) -> dict[str, Any]:
-    """An error travels as its line of the job's history, which is encrypted if the job is."""
+    """An error travels as its line of the job's errors, which is encrypted if the job is."""
     if "error" not in fields:
         return fields
     return {

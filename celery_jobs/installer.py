@@ -9,7 +9,7 @@ from celery.app import backends
 from kombu.utils.imports import symbol_by_name
 
 from celery_jobs import backend
-from celery_jobs.backend.store import StorageBackend
+from celery_jobs.backend.chords import StorageBackend
 from celery_jobs.control import DurableRevoke
 from celery_jobs.errors import ConfigurationError
 from celery_jobs.publish import transactions

@@ -177,7 +177,7 @@ class Job(Task):  # type: ignore[misc]
         attempt, request = current_attempt.get(), self.request
         if attempt and not request.called_directly and exc is not attempt.given_up:
             attempt.unhandled = not attempt.reported
-            if self.bulk and not attempt.eager:  # Each job of the call has attempts of its own.
+            if attempt.is_bulk:  # Each job of the call has attempts of its own.
                 raise exc
             if attempt.unhandled and self.has_raised_enough(attempt.history, request.retries):
                 attempt.given_up = exc
@@ -201,27 +201,41 @@ class Job(Task):  # type: ignore[misc]
         request, attempt = self.request, current_attempt.get()
         if request.called_directly or attempt is None:
             return super().retry(args, kwargs, exc, throw, eta, countdown, max_retries, **options)
+        if eta:
+            countdown = timing.seconds_until(eta, self.app)
+        elif countdown is not None:
+            countdown = parsing.seconds("countdown", max(0.0, float(countdown)))
+        is_changed = args is not None or kwargs is not None or bool(options)
+        if attempt.is_bulk:
+            if is_changed:
+                raise ValueError(f"{self.name} is a bulk Job, whose retry cannot change the call")
+            # Each job of the call has attempts of its own, and so is judged by itself.
+            attempt.retry_in, attempt.max_retries = countdown, max_retries
+            return _raise_retry(attempt, Retry(exc=exc, when=eta or countdown), exc, throw)
         number = request.retries + 1
         limit = self.max_retries if max_retries is None else max_retries
         if (limit is not None and number > limit) or (exc is not None and exc is attempt.given_up):
             _give_up(self, attempt, exc, number)
-        if eta:
-            wait = timing.seconds_until(eta, self.app)
-        elif countdown is not None:
-            wait = parsing.seconds("countdown", max(0.0, float(countdown)))
-        else:
-            wait = self.wait_after(number, exc)
+        wait = self.wait_after(number, exc) if countdown is None else countdown
         retry = Retry(exc=exc, when=eta or wait)
         change = partial(super().retry, args, kwargs, exc, False, None, wait, number, **options)
         if request.is_eager:
             attempt.id, retry = request.id, change()
-        elif args is not None or kwargs is not None or options:
+        elif is_changed:
             with buffer.capture(attempt):
                 change()
-        attempt.retry_in, attempt.error = wait, retry if exc is None else exc
-        if throw:
-            raise retry
-        return retry
+        attempt.retry_in = wait
+        return _raise_retry(attempt, retry, exc, throw)
+
+    def replace(self, sig: Any) -> Any:
+        """The replacement is stored with this job's outcome, as a chain's next step is."""
+        if attempt := current_attempt.get():
+            attempt.is_ending = True
+        try:
+            return super().replace(sig)
+        finally:
+            if attempt:
+                attempt.is_ending = False
 
     @property
     def override_max_retries(self) -> NoReturn:
@@ -231,6 +245,13 @@ class Job(Task):  # type: ignore[misc]
     @override_max_retries.setter
     def override_max_retries(self, value: Any) -> None:
         pass
+
+
+def _raise_retry(attempt: Attempt, retry: Any, exc: BaseException | None, throw: bool) -> Any:
+    attempt.error = retry if exc is None else exc
+    if throw:
+        raise retry
+    return retry
 
 
 def _give_up(task: Job, attempt: Attempt, exc: BaseException | None, number: int) -> NoReturn:

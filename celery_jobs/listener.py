@@ -7,10 +7,10 @@ from collections import deque
 from dataclasses import dataclass
 
 from celery_jobs import event_publisher
-from celery_jobs.errors import ConfigurationError, QueueUnavailable
+from celery_jobs.errors import QueueUnavailable
 from celery_jobs.runtime import Runtime
-from celery_jobs.storage import FullStorage
-from celery_jobs.worker.claims import Claims
+from celery_jobs.storage import require_full
+from celery_jobs.worker.health import StorageHealth
 from celery_jobs.worker.poller import Poller
 
 #: Workers go on sending events for this long after the last listener has stopped reading.
@@ -39,40 +39,37 @@ class Listener:
     """An iterator of the events from its creation on. Close it, or use it in a `with`."""
 
     def __init__(self, runtime: Runtime, timeout: float | None) -> None:
-        storage = runtime.storage
-        if not (isinstance(storage, FullStorage) and isinstance(storage, FullStorage)):
-            raise ConfigurationError(
-                f"listen() needs a FullStorage and FullStorage; {type(storage).__name__} is not"
-            )
-        self._board, self._values, self._keyring = storage, storage, runtime.settings.keyring
-        self._timeout, self.next_turn = timeout, math.inf
+        self._storage = storage = require_full(runtime.storage, "listen()")
+        self._keyring = runtime.settings.keyring
+        self._timeout, self.next_tick = timeout, math.inf
         self._events: deque[Event] = deque()
-        self._cursor = storage.read_published(event_publisher.BOARD, None)[0]
+        self._cursor = storage.read_published(event_publisher.TOPIC, None)[0]
         self._renew_at = 0.0
         self._announce()
         time.sleep(event_publisher.RECHECK_SECONDS)  # By then, every worker will ask again.
-        self._poller: Poller | None = Poller(Claims(storage, runtime.settings.lease, 0))
+        self._health = StorageHealth(storage)
+        self._poller: Poller | None = Poller(storage, self._health)
         self._poller.sources.append(self)
 
     def _announce(self) -> None:
         if time.monotonic() >= self._renew_at:
-            self._values.set_value(event_publisher.LISTENERS, b"1", LINGER_SECONDS)
+            self._storage.set_value(event_publisher.LISTENERS, b"1", LINGER_SECONDS)
             self._renew_at = time.monotonic() + LINGER_SECONDS / 6
 
-    def turn(self, news: set[str], poll: bool) -> bool:
+    def tick(self, notified: set[str], is_poll: bool) -> bool:
         try:
             self._announce()
-            if poll or event_publisher.BOARD in news or self.next_turn == 0:
-                self._cursor, notices = self._board.read_published(
-                    event_publisher.BOARD, self._cursor
+            if is_poll or event_publisher.TOPIC in notified or self.next_tick == 0:
+                self._cursor, messages = self._storage.read_published(
+                    event_publisher.TOPIC, self._cursor
                 )
-                self.next_turn = 0 if notices else math.inf
-                for notice in notices:
-                    fields = event_publisher.readable(json.loads(notice), self._keyring)
+                self.next_tick = 0 if messages else math.inf
+                for message in messages:
+                    fields = event_publisher.readable(json.loads(message), self._keyring)
                     known = fields.keys() & Event.__dataclass_fields__.keys()
                     self._events.append(Event(**{name: fields[name] for name in known}))
         except QueueUnavailable:
-            self.next_turn = math.inf  # The next poll tries again.
+            self.next_tick = math.inf  # The next poll tries again.
         return bool(self._events)
 
     def get(self, timeout: float | None = None) -> Event | None:
@@ -96,6 +93,7 @@ class Listener:
             self._poller = None
             poller.sources.clear()
             poller.close()
+            self._health.close()
 
     __del__ = close
 

@@ -8,7 +8,7 @@ from celery import states
 from celery.backends.base import DisabledBackend
 from celery.backends.rpc import RPCBackend
 
-from celery_jobs.backend.store import StorageBackend
+from celery_jobs.backend.chords import StorageBackend
 from celery_jobs.errors import ChordFailed, DecryptionError, UnreadableMessage
 from celery_jobs.interruption import reraise
 from celery_jobs.message import ALONE_PROPERTY, Message

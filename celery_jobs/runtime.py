@@ -2,6 +2,7 @@
 
 import re
 import threading
+import time
 import weakref
 from collections.abc import Callable
 from enum import Enum
@@ -14,13 +15,14 @@ from celery.app.routes import MapRoute
 from kombu.serialization import prepare_accept_content
 
 from celery_jobs.encryption.policy import Policy
-from celery_jobs.errors import ConfigurationError
+from celery_jobs.errors import ConfigurationError, QueueUnavailable
 from celery_jobs.event_publisher import EventPublisher
 from celery_jobs.flow.names import load_salt
 from celery_jobs.settings import Settings
 from celery_jobs.storage import Storage, open_storage, require_full
 from celery_jobs.storage.sqlite import SQLiteStorage
 
+SALT_SECONDS = 2.0
 EAGER = "task_always_eager"
 _installed: list["weakref.ref[Runtime]"] = []
 
@@ -49,7 +51,7 @@ class Runtime:
         self.given_storage = storage
         self._storage: Storage | None = None
         self._in_memory = SQLiteStorage(None)
-        self._salts: dict[Storage, bytes] = {}
+        self._salts: dict[Storage, tuple[bytes, float]] = {}
         self._eager_names: dict[str | None, set[str]] = {}
         self._resolving = threading.RLock()
         #: Called after each write of new jobs, for runners whose storage has no wake-ups.
@@ -176,11 +178,17 @@ class Runtime:
 
     @property
     def flow_salt(self) -> bytes:
-        if (storage := self.storage) not in self._salts:
-            self._salts[storage] = load_salt(
-                require_full(storage, "A flow rule"), self.settings.keyring
-            )
-        return self._salts[storage]
+        """It is read again now and then, as a storage that has been replaced has a new one."""
+        storage, now = self.storage, time.monotonic()
+        salt, until = self._salts.get(storage, (None, 0.0))
+        if salt is None or now > until:
+            try:
+                salt = load_salt(require_full(storage, "A flow rule"), self.settings.keyring)
+            except QueueUnavailable:
+                if salt is None:
+                    raise
+            self._salts[storage] = salt, time.monotonic() + SALT_SECONDS
+        return salt
 
     @cached_property
     def event_publisher(self) -> EventPublisher:

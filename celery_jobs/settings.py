@@ -52,6 +52,11 @@ class Settings:
         return Retention(self.task_failures, self.retention_bytes)
 
     @classmethod
+    def defaults(cls) -> "Settings":
+        """For a program that opens the broker URL with no app."""
+        return cls.read({})
+
+    @classmethod
     def read(cls, conf: Any) -> "Settings":
         given = _given(conf)
         keyring, mode = _keyring(given["jobs_key"]), _mode(given["jobs_encryption"] or "require")

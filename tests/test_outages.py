@@ -7,7 +7,8 @@ import pytest
 import time_machine
 
 from celery_jobs import QueueUnavailable, dispatch, dispatch_many
-from celery_jobs.worker.claims import Claims
+from celery_jobs.storage import ClaimRequest
+from celery_jobs.worker.reaper import Reaper
 from tests.support.proxy import Proxy
 from tests.support.shop import Act, plain
 
@@ -67,8 +68,11 @@ def test_nobody_reaps_a_live_workers_job_after_an_outage(proxied):
 
 def test_a_jump_of_the_machines_clock_takes_no_job_from_a_live_worker(site):
     dispatch(Act.s("job"))
-    holder, other = (Claims(site.jobs.storage, 30, 0) for _ in range(2))
-    assert holder.take([site.queue], 1, 0, reap=True)
+    storage = site.jobs.storage
+    [job] = storage.claim(ClaimRequest([site.queue], 1, 30))
+    reaper = Reaper(storage, 30)
     with time_machine.travel(time.time() + 3600):
-        assert other.take([site.queue], 1, 0, reap=True) == []
-    holder.close()
+        reaper.reap()
+        assert storage.get(job.id).claim == job.claim
+        Reaper(storage, 30).reap()  # One that has seen no jump.
+        assert storage.get(job.id).state == "ready"

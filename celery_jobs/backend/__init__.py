@@ -1,23 +1,24 @@
 """The failed-job result backend: a layer over whichever backend the app has, or none.
 
-It notes the exception that ends a task, also under `ignore_result`, for the finishing step to store
-with the task's message. Beneath it lie the layers that encrypt what the backend keeps.
+It notes the exception that ends a task, also under `ignore_result`, for the worker to store with
+the task's message. Beneath it lie the layers that encrypt what the backend keeps.
 """
 
 import copy
 import sys
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
 from celery.backends.base import Backend
 from kombu.exceptions import EncodeError
 
-from celery_jobs.backend.chords import SealedChords
+from celery_jobs.backend.sealed_chords import SealedChords
 from celery_jobs.definition.arguments import steps
 from celery_jobs.definition.arguments.conversion import to_plain
 from celery_jobs.definition.retries import is_job
 from celery_jobs.execution import eager
-from celery_jobs.execution.attempt import current_attempt
+from celery_jobs.execution.attempt import Attempt, current_attempt
 from celery_jobs.runtime import runtime_of
 
 
@@ -38,6 +39,22 @@ def _restore(rebuild: Any, *args: Any) -> Any:
     return protect(rebuild(*args))
 
 
+def _attempt_of(task_id: str) -> Attempt | None:
+    attempt = current_attempt.get()
+    return attempt if attempt and attempt.id == task_id else None
+
+
+def _ending(record: Callable[..., Any], task_id: str, *args: Any, **kwargs: Any) -> Any:
+    """Record a task's final state. What that writes and sends goes with the attempt's outcome."""
+    if not (attempt := _attempt_of(task_id)):
+        return record(task_id, *args, **kwargs)
+    attempt.is_ending = True
+    try:
+        return record(task_id, *args, **kwargs)
+    finally:
+        attempt.is_ending = False
+
+
 class FailedJobBackend(SealedChords):
     base: type
 
@@ -55,11 +72,23 @@ class FailedJobBackend(SealedChords):
         raised = sys.exc_info()[1] or exc
         if getattr(request, "is_eager", False):
             eager.keep_failure(runtime_of(self.app), request, raised)
-        elif (attempt := current_attempt.get()) and attempt.id == task_id:
+        elif (attempt := _attempt_of(task_id)) and (attempt.is_running or not attempt.is_job):
             attempt.error, attempt.retry_in = raised, None
-        return super().mark_as_failure(task_id, exc, traceback, request, *args, **kwargs)
+            # The task has failed after all, so its chain stops here. Its retry still counts.
+            attempt.follow_ups = [job for job in attempt.follow_ups if job.id == task_id]
+        record = super().mark_as_failure
+        return _ending(record, task_id, exc, traceback, request, *args, **kwargs)
 
-    def mark_as_done(
+    def mark_as_retry(self, task_id: str, *args: Any, **kwargs: Any) -> Any:
+        return _ending(super().mark_as_retry, task_id, *args, **kwargs)
+
+    def mark_as_revoked(self, task_id: str, *args: Any, **kwargs: Any) -> Any:
+        return _ending(super().mark_as_revoked, task_id, *args, **kwargs)
+
+    def mark_as_done(self, task_id: str, *args: Any, **kwargs: Any) -> Any:
+        return _ending(self._mark_as_done, task_id, *args, **kwargs)
+
+    def _mark_as_done(
         self, task_id: str, result: Any, request: Any = None, *rest: Any, **kwargs: Any
     ) -> Any:
         try:

@@ -1,127 +1,129 @@
-"""The layer of the result backend that gives a chord's body its own members' results, all of them.
+"""Chords under `result_backend = "jobs"`.
 
-A backend finds the members in the record of their group. For most chords Redis has none: it keeps a
-list of copies of their results, and the size of the chord. Each of the three is sealed.
+Each member stores its result and joins the chord's set ahead of its outcome, because the last one
+has to read all the results. That member sends the body, which is stored with its outcome.
 """
 
-import copy
-import hashlib
-import json
+import logging
 from contextvars import ContextVar
-from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
+from celery import states
 from celery.canvas import maybe_signature
-from kombu.utils.encoding import bytes_to_str
+from celery.exceptions import ChordError
+from celery.result import allow_join_result
+from kombu.utils.encoding import ensure_bytes
 
-from celery_jobs.backend.results import SealedResults, not_encrypted
-from celery_jobs.encryption import results
-from celery_jobs.encryption.results import Place
-from celery_jobs.errors import DecryptionError
+from celery_jobs.backend.store import ResultStore, Storing
 from celery_jobs.execution.attempt import current_attempt
+from celery_jobs.storage import Change, Value
 
-_MEMBERS, _SIZE = Place("members"), Place("size")
-_SIZE_SUFFIX = ".sealed"
+logger = logging.getLogger(__name__)
 
+#: How much longer than a result an unfinished chord is kept: its members may wait that long.
+CHORD_SECONDS = 366 * 24 * 3600
 
-@dataclass
-class _Join:
-    """What the backend has read for an encrypted chord, in "require" mode."""
-
-    group: str
-    #: False for a member whose envelope seals no headers: its sender sealed none of this either.
-    checked: bool
-    has_record: bool = False
-    copies: dict[str, Place | None] = field(default_factory=dict)
+#: The member whose result has just been stored.
+_stored_member: ContextVar[str | None] = ContextVar("celery_jobs.stored_member", default=None)
 
 
-_join: ContextVar[_Join | None] = ContextVar("celery_jobs.join", default=None)
+class StorageBackend(ResultStore):
+    def _key(self, group: str, part: str) -> str:
+        """The parts of a chord's state.
 
+        "": the set of the members that have ended. ".ignored": those that keep no result of their
+        own. ".size": how many there are. ".open": it exists until the chord ends. ".caller": the
+        member that sends the body. ".done": it exists once the body is stored.
+        """
+        return str(self.get_key_for_chord(group, part))
 
-def _digest(group: Any) -> str:
-    return hashlib.sha256(json.dumps(group, default=str).encode()).hexdigest()
+    def _chord_ttl(self) -> float | None:
+        """None where a value that expires can be evicted: its chord would then never end."""
+        if not self.expires or self._use(lambda storage: storage.evicts()):
+            return None
+        return float(self.expires + CHORD_SECONDS)
 
+    def _keep(self, key: str, value: str | bytes) -> None:
+        ttl = self._chord_ttl()
+        self._use(lambda storage: storage.set_value(key, ensure_bytes(value), ttl))
 
-class SealedChords(SealedResults):
-    @property
-    def _keeps_copies(self) -> bool:
-        return hasattr(super(), "_unpack_chord_result")
+    def apply_chord(self, header_result_args: Any, body: Any, **_: Any) -> None:
+        header, attempt = self.app.GroupResult(*header_result_args), current_attempt.get()
+        if self._storage.drops_results:
+            if not (attempt and attempt.is_ending):  # A full storage takes what follows a job.
+                self._storage.check_room()  # Or a refused dispatch would leave this state behind.
+            self._keep(self._key(header.id, ".open"), "1")
+        self._keep(self.get_key_for_group(header.id), self.encode({"result": header.as_tuple()}))
 
-    def _trusts_plaintext(self) -> bool:
-        return _join.get() is None and super()._trusts_plaintext()
+    def set_chord_size(self, group_id: str, chord_size: int) -> None:
+        self._keep(self._key(group_id, ".size"), str(chord_size))
 
-    # The record of a group
+    def _how_to_store(self, task_id: str, state: str, request: Any) -> Storing:
+        storing = super()._how_to_store(task_id, state, request)
+        if not (state in states.READY_STATES and getattr(request, "chord", None) and request.group):
+            return storing
+        _stored_member.set(task_id)
+        pin = self._key(request.group, ".open")
+        return storing._replace(is_deferred=False, ttl=self._chord_ttl(), pin=pin)
 
-    def encode(self, data: Any) -> Any:
-        match data:
-            case {"result": ((group, _), _) as members} if len(data) == 1 and self._encrypts(None):
-                data = {**data, "seal": self._seal(group, _MEMBERS, _digest(members))}
-        return super().encode(data)
+    def on_chord_part_return(self, request: Any, state: str, result: Any, **_: Any) -> None:
+        """Members are counted by id, so one that runs twice cannot start the body early."""
+        if not (group := request.group):
+            return
+        ttl = self._chord_ttl()
+        if _stored_member.get() != request.id:  # It ignores its result, which the body needs.
+            self._use(
+                lambda storage: storage.add_member(self._key(group, ".ignored"), request.id, ttl)
+            )
+            self.store_result(request.id, result, state, request=request)
+        _stored_member.set(None)
+        ended = self._use(lambda storage: storage.add_member(self._key(group, ""), request.id, ttl))
+        size, is_done = self.mget([self._key(group, ".size"), self._key(group, ".done")])
+        if is_done:  # This member has run again, after its chord had ended.
+            self._close(group)
+            return
+        is_last = ended >= int(size or request.chord.get("chord_size") or ended + 1)
+        if is_last and self._becomes_caller(group, request.id):
+            self._call_body(group, maybe_signature(request.chord, app=self.app))
+            self._close(group)
 
-    def _restore_group(self, group_id: str) -> Any:
-        meta, join = super()._restore_group(group_id), _join.get()
-        checked = join.checked if join else not self._trusts_plaintext()
-        if meta and checked and hasattr(self, "get_key_for_group"):
-            if (text := results.sealed_text(meta.get("seal"))) is None:
-                raise not_encrypted(f"The record of group {group_id}")
-            if self._unseal(group_id, _MEMBERS, text)[0] != _digest(meta["result"].as_tuple()):
-                raise DecryptionError(f"The members of group {group_id} were changed")
-        if meta and join:
-            join.has_record = True
-        return meta
+    def _becomes_caller(self, group: str, member: str) -> bool:
+        """Only one member may send the body. If that one dies first, its next run sends it."""
+        key, name = self._key(group, ".caller"), ensure_bytes(str(member))
+        change = Change({key: None}, values={key: (name, self._chord_ttl())})
+        return self._use(lambda storage: storage.commit(change)) or self.get(key) == name
 
-    # Redis's copies
-
-    def set_chord_size(self, group_id: str, chord_size: int) -> Any:
-        if self._keeps_copies and self._encrypts(None):
-            sealed = self._seal(group_id, _SIZE, chord_size)
-            self.set(self.get_key_for_group(group_id, _SIZE_SUFFIX), sealed)
-        return super().set_chord_size(group_id, chord_size)
-
-    def on_chord_part_return(self, request: Any, state: str, result: Any, **kwargs: Any) -> Any:
-        if not self._encrypts(request):
-            return super().on_chord_part_return(request, state, result, **kwargs)
-        attempt, join = current_attempt.get(), None
-        if self._encryption.requires and request.group:
-            join = _Join(request.group, not (attempt and attempt.unsealed_headers))
-        if self._keeps_copies and request.group:
-            place = Place("result", state, request.group, request.group_index)
-            result = self._seal_result(request.id, place, result)
-            if self.expires:
-                self.expire(self.get_key_for_group(request.group, _SIZE_SUFFIX), self.expires)
-            if join and join.checked:
-                request = copy.copy(request)
-                request.chord = body = maybe_signature(request.chord, app=self.app).clone()
-                body.delay = partial(self._delay_if_complete, join, body.delay)
-        token = _join.set(join)
+    def _call_body(self, group: str, body: Any) -> None:
         try:
-            return super().on_chord_part_return(request, state, result, **kwargs)
-        finally:
-            _join.reset(token)
+            header = self.restore_group(group, cache=False)
+            if header is None:
+                raise ChordError(f"The record of group {group} is gone")
+            with allow_join_result():
+                values = header.join_native(timeout=self.app.conf.result_chord_join_timeout)
+            body.delay(values)
+        except Exception as exc:
+            logger.exception("Chord %s failed", group)
+            error = ChordError(f"Dependency raised {exc!r}")
+            error.__cause__ = exc
+            self.chord_error_from_stack(body, error)
 
-    def _unpack_chord_result(self, member: Any, decode: Any, **kwargs: Any) -> Any:
-        head, task_id, state, result = decode(member)
-        place, join = None, _join.get()
-        if (text := results.sealed_text(result)) is not None:
-            result, place = self._unseal(task_id, Place("result", state), text)
-        elif not self._trusts_plaintext():
-            raise not_encrypted(f"The result of {task_id}")
-        if join:
-            join.copies[task_id] = place
-        return super()._unpack_chord_result((head, task_id, state, result), tuple, **kwargs)
-
-    def _delay_if_complete(self, join: _Join, delay: Any, values: list[Any]) -> Any:
-        if not (join.has_record or self._are_complete(join, len(values))):
-            raise DecryptionError(f"The results of chord {join.group} were changed")
-        return delay(values)
-
-    def _are_complete(self, join: _Join, count: int) -> bool:
-        places = [place for place in join.copies.values() if place and place.group == join.group]
-        order = [place.group_index for place in places if place.group_index is not None]
-        stored = bytes_to_str(self.get(self.get_key_for_group(join.group, _SIZE_SUFFIX)))
-        if (text := results.sealed_text(stored)) is None:
-            return False
-        size = self._unseal(join.group, _SIZE, text)[0]
-        # `add_to_chord` can make it larger.
-        return len(places) == count >= size and (order == sorted(order) or not self._chord_zset)
+    def _close(self, group: str) -> None:
+        """Delete the chord's state. From now on its results last as long as any other."""
+        ttl, header_key = self.expires or None, self.get_key_for_group(group)
+        members, ignored = (
+            [self.get_key_for_task(id) for id in self._use(lambda s, k=key: s.members(k))]  # type: ignore[misc]
+            for key in (self._key(group, ""), self._key(group, ".ignored"))
+        )
+        self._use(lambda storage: storage.set_ttl(members, ttl))
+        parts = [self._key(group, part) for part in ("", ".ignored", ".size", ".open", ".caller")]
+        values = [Value(self._key(group, ".done"), b"1", ttl, is_result=True)]
+        if header := self.get(header_key):
+            values.append(Value(header_key, header, ttl, is_result=True))
+        gone = [*parts, *ignored]
+        if (attempt := current_attempt.get()) and attempt.takes_values:
+            attempt.values |= {v.name: v for v in (*values, *(Value(key, None) for key in gone))}
+            return
+        for value in values:
+            self._use(lambda storage, value=value: storage.set_result(value))  # type: ignore[misc]
+        change = Change(values=dict.fromkeys(gone, (None, None)))
+        self._use(lambda storage: storage.commit(change))

@@ -1,114 +1,176 @@
-"""Moves what comes over a stock broker into the storage, and only then acknowledges it."""
+"""Moves Jobs that come over a stock broker into the storage, and only then acknowledges them.
 
+Such a message comes from a program without this library, or was queued before it was installed.
+
+A broker delivers a message again if its acknowledgement is lost. So a receipt is stored with each
+job, and deleted once the broker has the acknowledgement. A redelivered message is passed over only
+while its receipt exists: any other with the same id and arguments is a job of its own.
+"""
+
+import hashlib
 import logging
-import time
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
-from celery_jobs import parsing, routing, timing
-from celery_jobs.control import cancel_note
-from celery_jobs.job import Job
+from amqp import Channel as AMQPChannel
+
+from celery_jobs import attempt_errors, parsing, routing, timing
+from celery_jobs.broker.plain_task import PlainTaskHolder
+from celery_jobs.definition.retries import is_job
+from celery_jobs.errors import QueueUnavailable
+from celery_jobs.execution.attempt import Attempt
+from celery_jobs.execution.outcome import as_failed
 from celery_jobs.message import PRIORITY_PROPERTY, Message
 from celery_jobs.runtime import Runtime
-from celery_jobs.storage import FullStorage, NewJob
-from celery_jobs.worker.acks import Acks
+from celery_jobs.storage import Change, FullStorage, NewJob, Outcome
 from celery_jobs.worker.claims import Claims
 
 logger = logging.getLogger(__name__)
 
 #: How long a broker may take to deliver a message again.
-REMEMBER_SECONDS = 24 * 3600
+RECEIPT_SECONDS = 24 * 3600
+
+
+class _Import(NamedTuple):
+    message: Any
+    job: NewJob
+
+    @property
+    def receipt(self) -> str:
+        """From what a redelivery leaves as it is. The job's own id may be a made-up one."""
+        digest = hashlib.sha256(repr((self.job.name, self.message.headers.get("id"))).encode())
+        digest.update(self.job.message.partition(b"\n")[2])
+        return f"imported:{digest.hexdigest()[:32]}"
+
+    @property
+    def is_redelivered(self) -> bool:
+        message = self.message
+        return bool(message.delivery_info.get("redelivered") or message.headers.get("redelivered"))
 
 
 class BrokerImporter:
-    def __init__(self, runtime: Runtime, claims: Claims) -> None:
-        self._runtime, self.claims = runtime, claims
-        self._waiting: deque[tuple[float, Any, NewJob]] = deque()
-        self.acks = Acks()
+    def __init__(self, runtime: Runtime, claims: Claims, on_change: Callable[[], None]) -> None:
+        """`on_change` is called when there is something to store, or a plain task has ended."""
         #: The kombu queues that the messages come from.
         self.queues: Iterable[Any] = ()
+        self.waiting: deque[_Import] = deque()
+        self._runtime, self._claims, self._on_change = runtime, claims, on_change
 
-    def __len__(self) -> int:
-        return len(self._waiting)
+    def add(self, message: Any) -> None:
+        """Import a Job's message at the next `store`."""
+        headers, arrived = message.headers, Message.of(message, message.body)
+        self._add(message, self._job_for(arrived, headers.get("id"), headers.get("task")))
 
-    def __bool__(self) -> bool:
-        return True
+    def add_attempt(self, attempt: Attempt) -> None:
+        """The same for a message whose name was not in its headers."""
+        self._add(attempt.message, self._job_of(attempt))
 
-    @property
-    def age(self) -> float:
-        return time.monotonic() - self._waiting[0][0] if self._waiting else 0.0
+    def add_outcome(self, attempt: Attempt, outcome: Outcome) -> None:
+        """Keep a plain task that has failed, or a message that cannot run."""
+        if outcome.action == "fail":
+            job, has_run = self._job_of(attempt), outcome.reason == "failed"
+            errors = attempt_errors.extend(job.errors, attempt_errors.last(outcome.errors) + "\n")
+            failed = as_failed(job, job.attempts + has_run, errors, prunable=has_run)
+            if has_run:
+                self._claims.failures.add(failed)
+                self._claims.try_flush()
+            else:
+                self._add(attempt.message, failed)
+        self._on_change()
 
-    def job_for(self, wire: Message, message: Any, id: Any, name: Any) -> NewJob:
-        route, app = wire.properties["delivery_info"], self._runtime.app
+    def _add(self, message: Any, job: NewJob) -> None:
+        if not isinstance(message.headers, dict):
+            message.headers = {}
+        self.waiting.append(_Import(message, job))
+        self._on_change()
+
+    def _job_of(self, attempt: Attempt) -> NewJob:
+        assert isinstance(attempt.holder, PlainTaskHolder)
+        job = self._job_for(attempt.holder.as_it_arrived(attempt.message), attempt.id, attempt.name)
+        return job._replace(errors=attempt.history or job.errors)
+
+    def _job_for(self, message: Message, id: Any, name: Any) -> NewJob:
+        route, app = message.properties["delivery_info"], self._runtime.app
         consumed = [queue.name for queue in self.queues] or [app.conf.task_default_queue]
         found = routing.destinations(route["exchange"], route["routing_key"] or "", self.queues)
         queue = next((one for one in found if one in consumed), consumed[0])
-        task, priority = self._runtime.tasks.get(name) if isinstance(name, str) else None, 0
-        if isinstance(task, Job):  # The message's own priority is on the broker's scale.
+        task: Any = self._runtime.tasks.get(name) if isinstance(name, str) else None
+        priority = 0
+        if is_job(task):  # The message's own priority is on the broker's scale.
             with suppress(ValueError):
-                priority = timing.job_priority(
-                    "", wire.headers.pop(PRIORITY_PROPERTY, task.priority or 0)
-                )
-            wire.properties["priority"] = priority
-        job = wire.job(queue, priority, app)
-        if "task" not in wire.headers and parsing.is_label(id) and parsing.is_label(name):
+                given = message.headers.pop(PRIORITY_PROPERTY, task.priority or 0)
+                priority = timing.job_priority("", given)
+            message.properties["priority"] = priority
+        job = message.job(queue, priority, app)
+        if "task" not in message.headers and parsing.is_label(id) and parsing.is_label(name):
             job = job._replace(id=id, name=name)  # Protocol 1 has them in the body.
         return job
 
-    def adopt(self, message: Any, job: NewJob) -> None:
-        self._waiting.append((time.monotonic(), message, job))
+    def store(self) -> int:
+        """Call it on the thread that owns the broker's connection. Returns how many it took."""
+        batch = list(self.waiting)
+        stored = self._store(batch) if batch else []
+        for _ in batch:
+            self.waiting.popleft()
+        if stored:
+            self._acknowledge(stored)
+        return len(stored)
 
-    def keep_failure(self, job: NewJob) -> None:
-        if self.claims.task_failures:
-            self.claims.keep_failure(job)
+    def _store(self, batch: list[_Import]) -> list[_Import]:
+        """Return those that the storage has. One that it refuses stays with the broker."""
+        try:
+            with self._claims.health.contact(may_refuse=True):
+                self._write(batch)
+            return batch
+        except QueueUnavailable:
+            raise
+        except Exception as error:
+            if len(batch) > 1:
+                return [stored for one in batch for stored in self._store([one])]
+            job = batch[0].job
+            logger.error(
+                "The storage refuses %s[%s], which is left unacknowledged: %s",
+                *(job.name, job.id, type(error).__name__),
+            )
+            return []
 
-    def on_broker_end(self) -> None:
-        pass
+    def _write(self, batch: list[_Import]) -> None:
+        storage = self._claims.storage
+        if not isinstance(storage, FullStorage):
+            storage.push([one.job for one in batch])
+            return
+        receipts = [one.receipt for one in batch]
+        # Version 0.1 sent Jobs through the broker, and left such a note when one was cancelled.
+        notes = [f"cancelled:{one.job.id}" for one in batch]
+        found = dict(zip(names := receipts + notes, storage.get_values(names), strict=True))
+        stored = {receipt: int(found[receipt] or 0) for receipt in receipts}
+        unclaimed, jobs = dict(stored), []
+        for one, receipt in zip(batch, receipts, strict=True):
+            if one.is_redelivered and unclaimed[receipt]:
+                unclaimed[receipt] -= 1
+            else:
+                stored[receipt] += 1
+                jobs.append(one.job)
+            # Should the write time out, it may have been applied all the same.
+            one.message.delivery_info["redelivered"] = True
+        values = {name: (b"%d" % count, RECEIPT_SECONDS) for name, count in stored.items()}
+        storage.commit(Change(values=dict(values), jobs=jobs))
+        if noted := [one.job.id for one, note in zip(batch, notes, strict=True) if found[note]]:
+            used = {f"cancelled:{id}": (None, None) for id in noted}
+            storage.commit(
+                Change(values=dict(used), cancel=[job.key for job in storage.find(noted)])
+            )
 
-    def store(self, most: int | None = None) -> int:
-        """Call it on the thread that owns the broker's connection. Returns how many."""
-        batch = list(self._waiting)[:most]
-        if batch:
-            with self.claims.contact():
-                fresh = [job for _, message, job in batch if not self._is_repeat(message, job)]
-                for _, message, _ in batch:  # Should any of this fail, the push may have lasted.
-                    message.delivery_info["redelivered"] = True
-                self.claims.storage.push(fresh)
-                for job in fresh:
-                    self._remember(job)
-                self._apply_cancels(fresh)
-        self.acks.send([self._waiting.popleft()[1] for _ in batch])
-        return len(batch)
-
-    def _apply_cancels(self, jobs: list[NewJob]) -> None:
-        storage = self.claims.storage
-        if jobs and isinstance(storage, FullStorage) and isinstance(storage, FullStorage):
-            notes = storage.get_values([cancel_note(job.id) for job in jobs])
-            if ids := [job.id for job, note in zip(jobs, notes, strict=True) if note]:
-                storage.cancel([job.key for job in storage.find(ids)])
-
-    def _memo(self, job: NewJob) -> str | None:
-        """Set only for a Job that must never start twice."""
-        once = getattr(self._runtime.tasks.get(job.name), "max_attempts", None) == 1
-        return f"adopted:{job.name}:{job.id}" if once and job.state != "failed" else None
-
-    def _remember(self, job: NewJob) -> None:
-        if (memo := self._memo(job)) and isinstance(storage := self.claims.storage, FullStorage):
-            storage.set_value(memo, b"1", REMEMBER_SECONDS)
-
-    def _is_repeat(self, message: Any, job: NewJob) -> bool:
-        """Whether a worker stored it and died, or lost its connection, before acknowledging it."""
-        storage = self.claims.storage
-        if not (message.delivery_info.get("redelivered") or message.headers.get("redelivered")):
-            return False
-        twin = storage.get(job.id) if isinstance(storage, FullStorage) else None
-        if (
-            twin
-            and twin.name == job.name
-            and twin.message.endswith(job.message.partition(b"\n")[2])
-        ):
-            return True
-        memo = self._memo(job)
-        return bool(memo and isinstance(storage, FullStorage) and storage.get_values([memo])[0])
+    def _acknowledge(self, stored: list[_Import]) -> None:
+        for one in stored:
+            one.message.ack()
+        if not isinstance(storage := self._claims.storage, FullStorage):
+            return
+        channel = stored[-1].message.channel
+        if isinstance(channel, AMQPChannel):
+            # AMQP does not answer an acknowledgement, but answers a channel's commands in order.
+            channel.queue_declare(stored[-1].job.queue, passive=True)
+        with suppress(QueueUnavailable), self._claims.health.contact():
+            storage.commit(Change(values={one.receipt: (None, None) for one in stored}))

@@ -1,39 +1,47 @@
 """Takes messages from a stock broker one by one, for `process()` and the runner."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack, suppress
 from typing import Any
 
 from celery_jobs import timing
 from celery_jobs.broker.connection import as_unavailable, timed_connection
 from celery_jobs.broker.importer import BrokerImporter
-from celery_jobs.job import Job
+from celery_jobs.broker.plain_task import plain_attempt
+from celery_jobs.definition.retries import is_job
+from celery_jobs.execution.attempt import Attempt
+from celery_jobs.message import Message
 from celery_jobs.runtime import Runtime
 from celery_jobs.worker.claims import Claims
-from celery_jobs.worker.delivery import BrokerDelivery, Delivery
-from celery_jobs.worker.strays import LOOK_AHEAD, Strays
+from celery_jobs.worker.strays import LOOK_AHEAD
 
-ADOPTED = "adopted"
+#: A quorum queue counts a message's deliveries here, and deletes it after too many.
+DELIVERY_COUNT = "x-delivery-count"
 
 
 class BrokerPoller:
-    def __init__(self, runtime: Runtime, claims: Claims, strays: Strays) -> None:
-        self._runtime, self._inbox, self._strays = runtime, BrokerImporter(runtime, claims), strays
+    def __init__(
+        self, runtime: Runtime, claims: Claims, is_stray: Callable[[str, str], bool]
+    ) -> None:
+        """`is_stray` takes a queue and a task's name, and says if that is another app's task."""
+        self._runtime, self._is_stray = runtime, is_stray
+        self._importer = BrokerImporter(runtime, claims, lambda: None)
         self._resources = ExitStack()
         self._connection: Any = None
         self._declared: dict[str, Any] = {}
-        #: Strays, and plain tasks whose eta is to come. They go back when the broker has no others.
-        self._passed: list[Any] = []
+        #: With their queues: strays, and plain tasks whose eta is to come. They go back when the
+        #: broker has no others.
+        self._passed: list[tuple[str, Any]] = []
 
-    def get(self, names: Sequence[str]) -> tuple[Any, Delivery] | str | None:
-        """A plain task; ADOPTED after moving a Job into the storage; None if there is neither."""
+    def get(self, queues: Iterable[str]) -> Attempt | bool:
+        """A plain task; True after moving a Job into the storage; False if there is neither."""
         if self._connection is None:
             self._connection = self._resources.enter_context(timed_connection(self._runtime))
         try:
             with as_unavailable(self._connection):
-                self._inbox.store()  # Messages that the last step refused.
-                found = next(filter(None, map(self._from, names)), None)
-                if found is None:
+                self._importer.store()  # Messages that the last step refused.
+                found = next(filter(None, map(self._get_from, queues)), False)
+                if not found:
                     self._put_back()
                 return found
         except BaseException:
@@ -41,53 +49,77 @@ class BrokerPoller:
                 self._reset()
             raise
 
-    def _from(self, name: str) -> tuple[Any, Delivery] | str | None:
-        app = self._runtime.app
-        if name not in self._declared:
-            self._declared[name] = app.amqp.queues[name](self._connection.default_channel)
-            self._declared[name].declare()
-        self._inbox.queues = [self._declared[name]]
-        accept = self._runtime.encryption.in_clear(self._runtime.accept)
-        while message := self._declared[name].get(accept=accept):
-            delivery = BrokerDelivery(message, self._runtime, self._inbox)
-            task_name = _name_of(message, delivery)
-            if self._strays.is_one(name, task_name):
-                self._passed.append(message)
+    def _get_from(self, queue: str) -> Attempt | bool:
+        runtime, app = self._runtime, self._runtime.app
+        if queue not in self._declared:
+            self._declared[queue] = app.amqp.queues[queue](self._connection.default_channel)
+            self._declared[queue].declare()
+        self._importer.queues = [self._declared[queue]]
+        accept = runtime.encryption.in_clear(runtime.accept)
+        while message := self._declared[queue].get(accept=accept):
+            attempt = plain_attempt(message, runtime, self._importer)
+            name = _name_of(attempt)
+            if self._is_stray(queue, name):
+                self._passed.append((queue, message))
                 if len(self._passed) >= LOOK_AHEAD:
-                    return None
-                continue
-            if isinstance(app.tasks.get(task_name), Job):
-                self._inbox.adopt(message, delivery.new_job())
-                self._inbox.store()
-                return ADOPTED
-            with suppress(ValueError, KeyError):
-                if timing.seconds_until(message.headers["eta"], app):
-                    self._passed.append(message)
-                    continue
-            return message, delivery
-        return None
+                    return False
+            elif is_job(app.tasks.get(name)):
+                self._importer.add_attempt(attempt)
+                self._importer.store()
+                return True
+            elif _is_early(message, app):
+                self._passed.append((queue, message))
+            else:
+                return attempt
+        return False
 
     def _put_back(self) -> None:
         while self._passed:
-            self._passed.pop().requeue()
+            queue, message = self._passed.pop()
+            if isinstance(message.headers, dict) and message.headers.get(DELIVERY_COUNT):
+                _replace_with_copy(message, queue)
+            else:
+                message.requeue()
 
     def close(self) -> None:
         try:
             if self._connection:
                 with as_unavailable(self._connection):
-                    self._inbox.store()
+                    self._importer.store()
                     self._put_back()
         finally:
             self._reset()
 
     def _reset(self) -> None:
         self._connection, self._declared, self._passed = None, {}, []
-        self._inbox = BrokerImporter(self._runtime, self._inbox.claims)
+        self._importer.waiting.clear()
         self._resources.close()
 
 
-def _name_of(message: Any, delivery: Delivery) -> str:
-    if delivery.name is None:  # Protocol 1 has it in the body.
+def _name_of(attempt: Attempt) -> str:
+    if attempt.name is None:  # Protocol 1 has it in the body.
         with suppress(Exception):
-            delivery.name, delivery.id = message.payload["task"], message.payload["id"]
-    return delivery.name if isinstance(delivery.name, str) else ""
+            attempt.name, attempt.id = (
+                attempt.message.payload["task"],
+                attempt.message.payload["id"],
+            )
+    return attempt.name if isinstance(attempt.name, str) else ""
+
+
+def _is_early(message: Any, app: Any) -> bool:
+    try:
+        return timing.seconds_until(message.headers["eta"], app) > 0
+    except (ValueError, KeyError, TypeError):
+        return False
+
+
+def _replace_with_copy(message: Any, queue: str) -> None:
+    """Put a message back in a quorum queue with its count of deliveries at zero."""
+    copy, channel = Message.of(message, message.body), message.channel
+    del copy.headers[DELIVERY_COUNT], copy.properties["delivery_info"]
+    priority = copy.properties.pop("priority", None)
+    prepared = channel.prepare_message(
+        copy.body, priority, copy.content_type, copy.content_encoding, copy.headers, copy.properties
+    )
+    channel.basic_publish_confirm(prepared, exchange="", routing_key=queue)
+    message.ack()

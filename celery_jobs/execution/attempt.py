@@ -1,53 +1,129 @@
-"""The attempt that is running on this thread, as the code inside it sees it."""
+"""`Attempt`: the one object for a claimed job, from its claim to its outcome."""
 
 import logging
 import time
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from enum import Enum, auto
+from functools import partial
+from typing import Any, Protocol, TypeVar
+from uuid import uuid4
 
-from celery_jobs.definition.arguments.parameters import Call, Packing
-from celery_jobs.errors import QueueUnavailable
-from celery_jobs.storage import NewJob, Record
+from celery import current_task
+from msgspec import Struct
+
+from celery_jobs.definition.arguments.parameters import PACKING, Call, Packing
+from celery_jobs.definition.retries import is_job
+from celery_jobs.errors import Contention, QueueUnavailable
+from celery_jobs.flow import engine
+from celery_jobs.flow.names import Scope
+from celery_jobs.runtime import current_runtime
+from celery_jobs.storage import Change, FullStorage, NewJob, Outcome, Record, Storage, Value
 
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 OUTAGE_PAUSE_SECONDS = 0.5
+RECEIPT_SECONDS = 3600
 
 
-@dataclass(slots=True, repr=False)
-class Attempt:
-    id: str
-    #: Whether its result, its errors and the tasks it sends are to be encrypted.
-    secret: bool = False
+class Cause(Enum):
+    """What ended an attempt. `outcome.decide` turns it into the job's outcome."""
+
+    #: Celery's tracer ran the task, which returned or raised.
+    RAN = auto()
+    #: Its process died, a hard time limit passed, or an exception escaped the tracer.
+    CRASHED = auto()
+    #: Its message cannot be decoded, or names no task that the worker has.
+    UNREADABLE = auto()
+    #: The storage refused the write of its outcome.
+    UNSTORABLE = auto()
+    CANCELLED = auto()
+    DUPLICATE = auto()
+    EXPIRED = auto()
+    #: It was stopped through no fault of its own, as by a cold shutdown.
+    INTERRUPTED = auto()
+    #: It goes back unstarted: its queue is paused, say, or its claim was lost.
+    SKIPPED = auto()
+    #: A flow rule has put it back in the storage to wait.
+    BLOCKED = auto()
+
+
+class Holder(Protocol):
+    """The part of the worker that an attempt belongs to, and that takes its outcome."""
+
+    def before_start(self, attempt: "Attempt") -> None:
+        """Set `attempt.stop` if the job must not start after all."""
+
+    def note_start(self, attempt: "Attempt") -> None: ...
+
+    def finish(self, attempt: "Attempt", outcomes: Sequence[Outcome]) -> None:
+        """Take the outcome of the attempt, and those of its `members`."""
+
+
+class Attempt(Struct, eq=False):
+    id: Any
+    name: Any = None
+    #: None for a plain task from a stock broker, and in eager mode.
+    record: Record | None = None
     #: The errors of the attempts before it.
     history: str = ""
-    #: None for a plain task from a broker, and in eager mode.
-    job: Record | None = None
-    eager: bool = False
+    runtime: Any = None
+    #: These two are None in a prefork child, which gets a copy of the attempt.
+    holder: Holder | None = None
+    message: Any = None
+
+    # From its message
+
+    task: Any = None
+    #: Whether that task is a Job, and its flow rules.
+    is_job: bool = False
+    rules: Any = None
+    #: Its args, kwargs and canvas. None until the message has been decoded.
+    payload: Any = None
+    #: Whether its result, its errors and the tasks that it sends are to be encrypted.
+    secret: bool = False
     #: Whether it came in an envelope that holds no copy of its headers.
     unsealed_headers: bool = False
-    #: How to read its arguments.
-    packing: Packing | None = None
+    eta: str | None = None
+    scope: Scope = ()
+    ignores_result: bool = False
+    #: Whether its sender did not know its flow rules, so that the worker has to apply them.
+    is_late: bool = False
 
-    #: The arguments as they came, once those of the request have been unpacked.
-    packed: Call | None = None
-    #: Set as a Job's own code begins: its task and Celery's request.
-    task: Any = None
+    # Before it starts
+
+    #: The other jobs of the bulk call that this one leads.
+    members: Sequence["Attempt"] = ()
+    #: Set by `process(force=True)`.
+    is_forced: bool = False
+    #: Whether the storage has to record its start first.
+    records_start: bool = False
+    #: Why it does not run.
+    stop: Cause | None = None
+
+    # While it runs
+
+    eager: bool = False
+    is_running: bool = False
+    #: Whether the tracer has called the task.
+    is_called: bool = False
+    #: Celery's `self.request`. It is set as a Job's own code begins.
     request: Any = None
     #: Its `JobContext`, once someone has asked for it.
     context: Any = None
-    #: Whether the Job's own code has returned, and only Celery's follow-up work is left.
-    returned: bool = False
-    #: What it returned, which Celery passes to the next step of its canvas.
+    #: How to read its arguments, and those arguments as they came.
+    packing: Packing | None = None
+    packed: Call | None = None
+    #: What a Job returned, which Celery passes to the next step of its canvas.
     result: Any = None
-    #: The wait before the next attempt, once `Job.retry` has asked for one.
+    #: The wait before the next attempt, once `Job.retry` or `Release` has asked for one.
     retry_in: float | None = None
-    #: The message for that attempt, where `Job.retry` changed it.
+    #: The `max_retries` that a bulk handler passed to `Job.retry`.
+    max_retries: int | None = None
+    #: The message for the next attempt, where `Job.retry` changed it.
     replacement: NewJob | None = None
-    #: Whether that wait comes from `Release`, and so spends no attempt.
+    #: Whether it asked to go back in the queue with no attempt spent.
     released: bool = False
     expired: bool = False
     #: What ended it, as raised: Celery swaps an exception that it cannot pickle for another.
@@ -60,14 +136,114 @@ class Attempt:
     given_up: BaseException | None = None
     #: Called with the tracer's state and value, ahead of the receivers of `task_postrun`.
     before_postrun: Callable[[str | None, Any], None] | None = None
-    #: The jobs that are stored in one write with its outcome.
-    follow_ups: list[NewJob] = field(default_factory=list)
     #: For a bulk Job: the ids that its handler says succeeded.
     succeeded: Container[str] = ()
 
+    # As it ends
+
+    #: True while Celery sends what follows the task and records its result.
+    is_ending: bool = False
+    #: What is stored in one write with the outcome. Values are by name.
+    follow_ups: list[NewJob] = []
+    values: dict[str, Value] = {}
+    #: Whether it has stored a state of its own while running, as `update_state` does.
+    has_stored_state: bool = False
+    #: Whether Celery made up for a plain task's crash: it sent the task again, or found its result.
+    is_recovered: bool = False
+    is_finished: bool = False
+
+    @classmethod
+    def of(cls, record: Record, runtime: Any = None, holder: Holder | None = None) -> "Attempt":
+        return cls(record.id, record.name, record, record.errors, runtime, holder)
+
+    def assign(self, task: Any) -> None:
+        self.task = task
+        if is_job(task):
+            self.is_job, self.rules = True, task.flow_rules
+
+    @property
+    def attempts(self) -> int:
+        """How many attempts have ended before this one."""
+        if self.record:
+            return self.record.attempts
+        return int(self.request.retries) if self.request else 0
+
+    @property
+    def runs_once(self) -> bool:
+        """True for a Job of one attempt, and for a plain task that is acknowledged early."""
+        if self.is_job:
+            return bool(self.task.max_attempts == 1)
+        return self.task is not None and not self.task.acks_late
+
+    @property
+    def is_bulk(self) -> bool:
+        return bool(self.rules and self.rules.bulk_size) and not self.eager
+
+    @property
+    def call(self) -> Call:
+        args, kwargs, canvas = self.payload
+        return Call(args, kwargs, canvas.get(PACKING))
+
     def is_followed_by(self, task_id: str) -> bool:
-        """Whether a job that is being sent now belongs in `follow_ups`."""
-        return False
+        """Whether a job that is being sent now is this one's successor: a chain's next step, a
+        callback, a chord's body, or a plain task's retry."""
+        if self.eager or self.is_finished or not (self.record or self.is_running):
+            return False
+        if self.is_ending:  # An errback that Celery calls in place is the user's own code.
+            return not (current_task and current_task.request.called_directly)
+        return task_id == self.id and not self.is_job
+
+    def add_follow_up(self, job: NewJob) -> None:
+        if self.record:
+            self.follow_ups.append(job)
+        else:  # A plain task from a stock broker has no claim to store it under.
+            outlast_outage(partial(_store_once, self.runtime.storage, job, f"sent:{uuid4()}"))
+
+    @property
+    def takes_values(self) -> bool:
+        """Whether what the result backend writes now is stored with the outcome."""
+        return self.is_ending and self.record is not None and not self.is_finished
+
+    def finish(self, outcomes: Sequence[Outcome]) -> None:
+        """Hand the outcomes to the holder. Only the first call counts."""
+        if self.holder and not self.is_finished:
+            self.is_finished = True
+            self.holder.finish(self, outcomes)
+
+    def __repr__(self) -> str:
+        return f"<{self.name}[{self.id}]>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """For a prefork child. If it gets the decoded payload, it does not need the message."""
+        record = self.record
+        if record and self.payload:
+            record = record._replace(message=b"")
+        fields = {name: value for name in _COPIED if (value := getattr(self, name))}
+        return _copy_in_child, (self.id, self.name, record, fields)
+
+
+_COPIED = (
+    *("history", "payload", "secret", "unsealed_headers", "scope", "ignores_result", "is_late"),
+    *("members", "is_forced", "records_start", "stop"),
+)
+
+
+def _copy_in_child(id: Any, name: str, record: Record | None, fields: dict[str, Any]) -> Attempt:
+    attempt = Attempt(id, name, record, runtime=current_runtime(), **fields)
+    attempt.assign(attempt.runtime.tasks.get(name))
+    return attempt
+
+
+def _store_once(storage: Storage, job: NewJob, receipt: str) -> None:
+    """Safe to repeat after a write that timed out, and may have been applied."""
+    if not isinstance(storage, FullStorage):
+        storage.push([job])
+    elif job.locks:  # A unique or debounced job, which its rule keeps from being stored twice.
+        engine.store(storage, [job])
+    else:
+        storage.commit(
+            Change({receipt: None}, values={receipt: (b"1", RECEIPT_SECONDS)}, jobs=[job])
+        )
 
 
 current_attempt: ContextVar[Attempt | None] = ContextVar("celery_jobs.attempt", default=None)
@@ -79,6 +255,8 @@ def outlast_outage(operation: Callable[[], T]) -> T:
     while True:
         try:
             return operation()
+        except Contention:
+            pass
         except QueueUnavailable as error:
             if not warned:
                 logger.warning("A job is waiting for the storage: %s", error)

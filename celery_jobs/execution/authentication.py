@@ -8,9 +8,9 @@ from celery_jobs.encryption import headers as header_rules
 from celery_jobs.encryption import serializer
 from celery_jobs.encryption.formats import INERT
 from celery_jobs.errors import DecryptionError, UnreadableMessage
+from celery_jobs.execution.attempt import Attempt
 from celery_jobs.message import usual_headers
 from celery_jobs.runtime import Runtime
-from celery_jobs.worker.delivery import Delivery
 
 
 def is_required(runtime: Runtime) -> bool:
@@ -18,18 +18,18 @@ def is_required(runtime: Runtime) -> bool:
     return runtime.encryption.requires and not runtime.is_eager
 
 
-def decrypt(message: Any, delivery: Delivery, id: str) -> None:
+def decrypt(attempt: Attempt, id: str) -> None:
     """Swap in the inner message, whose serializer then has to pass `accept_content` as usual."""
-    runtime, job = delivery.runtime, delivery.job
+    runtime, job, message = attempt.runtime, attempt.record, attempt.message
     body = message.body if isinstance(message.body, bytes) else bytes(message.body or "", "latin-1")
-    expected = serializer.task_owner(delivery.name), id
+    expected = serializer.task_owner(attempt.name), id
     label, message.body = serializer.unwrap(body, runtime.settings.keyring, expected)
     message.content_type, message.content_encoding = label.content_type, label.content_encoding
-    delivery.unsealed_headers = label.context is None
+    attempt.unsealed_headers = label.context is None
     # A bulk call goes by the stored name and id, and would seal a result for that id.
-    stored_as = (delivery.name, id) if job is None else (job.name, job.id)
-    if stored_as != (delivery.name, id) and parsing.is_label(message.headers["id"]):
-        raise DecryptionError(f"The ciphertext was moved: it is that of {delivery.name}[{id}]")
+    stored_as = (attempt.name, id) if job is None else (job.name, job.id)
+    if stored_as != (attempt.name, id) and parsing.is_label(message.headers["id"]):
+        raise DecryptionError(f"The ciphertext was moved: it is that of {attempt.name}[{id}]")
     if not runtime.encryption.requires:
         return
     if label.context is None:
@@ -51,10 +51,10 @@ def restrict(message: Any, runtime: Runtime) -> None:
     message.headers = header_rules.disarmed(message.headers)
 
 
-def check_clear(delivery: Delivery, canvas: Any) -> None:
+def check_clear(attempt: Attempt, canvas: Any) -> None:
     """Only a task that is exempt may come in clear, and it may lead to no other kind."""
-    runtime = delivery.runtime
-    if runtime.encryption.covers(delivery.name):
+    runtime = attempt.runtime
+    if runtime.encryption.covers(attempt.name):
         raise UnreadableMessage(
             'The message is not encrypted, and jobs_encryption is "require"; give its sender '
             'the key, and run it under jobs_encryption = "write"'

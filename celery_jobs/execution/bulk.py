@@ -1,140 +1,122 @@
-"""One call of a bulk Job's handler, in the pool: its mapping, and an ending for each job in it."""
+"""One call of a bulk Job's handler: the mapping that it gets, and an outcome for each job in it."""
 
 import logging
 import traceback
-from collections.abc import Sequence
-from typing import Any, cast
+from typing import Any
 
-from celery.exceptions import Ignore
+from celery.exceptions import Ignore, Retry
 
-from celery_jobs import attempt_errors, timing
+from celery_jobs import timing
 from celery_jobs.errors import WrongArguments
-from celery_jobs.execution import decode
-from celery_jobs.execution.attempt import Attempt
-from celery_jobs.execution.context import call_failed_hook
-from celery_jobs.execution.outcome import (
-    COMPLETED,
-    DROPPED,
-    RELEASED,
-    SKIPPED,
-    Ending,
-    after_failure,
-)
-from celery_jobs.execution.stored_message import StoredMessage
+from celery_jobs.execution import hooks, limits
+from celery_jobs.execution.attempt import Attempt, Cause, current_attempt
+from celery_jobs.execution.decode import decode
+from celery_jobs.execution.outcome import decide, with_writes
 from celery_jobs.execution.verdicts import Abort, JobFailed
-from celery_jobs.flow.names import Scope
-from celery_jobs.runtime import Runtime
-from celery_jobs.storage import Record
-from celery_jobs.worker.claims import Claims
-from celery_jobs.worker.delivery import StoredDelivery
-from celery_jobs.worker.order import Member, Plan
+from celery_jobs.storage import Outcome
 
 logger = logging.getLogger(__name__)
 
 
-def read(
-    runtime: Runtime, members: Sequence[Member], secret: bool, scope: Scope
-) -> dict[int, Ending]:
-    """Read the messages that are still unread. Return, by key, those that cannot join the call.
-
-    They go back to the queue, and are dealt with when they come on their own.
-    """
-    left_out, no_claims = {}, cast(Claims, None)
-    for member in members:
-        if member.args is None:
-            message = StoredMessage(member.job, no_claims)
-            delivery = StoredDelivery(member.job, no_claims, runtime)
+class BulkCall:
+    def __init__(self, leader: Attempt) -> None:
+        """Decode and admit the leader's jobs. Those that may start end up in `running`."""
+        self._jobs = [leader, *leader.members]
+        self._outcomes: dict[Attempt, Outcome] = {}
+        self.running: list[Attempt] = []
+        self.payloads: dict[str, Any] = {}
+        #: What the handler sees as its attempt. Each job has an attempt of its own besides.
+        self.attempt = Attempt(
+            leader.id, leader.name, leader.record, leader.history, leader.runtime
+        )
+        self.attempt.assign(leader.task)
+        self.attempt.secret, self.attempt.is_running = leader.secret, True
+        decode_members(leader)
+        limits.admit([job for job in self._jobs if not job.stop])
+        for job in sorted(self._jobs, key=_place_in_queue):
+            if job.stop:
+                self._end(job, job.stop)
+                continue
             try:
-                decode.admit(message, delivery, runtime.tasks)
-                alike = (delivery.name, delivery.scope) == (member.job.name, scope)
-                fits = (
-                    alike and delivery.secret <= secret and not timing.has_expired(message.headers)
-                )
+                [self.payloads[job.id]] = job.task.arguments.unpack(job.call).args
+                self.running.append(job)
+            except (WrongArguments, ValueError) as error:
+                self._end(job, Cause.RAN, Abort(f"Its payload does not fit the handler: {error}"))
+
+    def conclude(self, error: BaseException | None) -> None:
+        """Give each job its share of how the handler ended, and call the handler's callback."""
+        call = self.attempt
+        if call.error is None and not (call.released or isinstance(error, Ignore)):
+            call.error = error
+        trace = "".join(traceback.format_exception(call.error)) if call.error is not None else ""
+        for job in self.running:
+            job.released, job.expired = call.released, call.expired
+            job.retry_in, job.max_retries = call.retry_in, call.max_retries
+            job.error = call.error
+            job.unhandled = error is not None and not (call.reported or isinstance(error, Retry))
+            if call.error is None and error is None and job.id not in call.succeeded:
+                self._end(job, Cause.RAN, JobFailed("The handler did not return its id"))
+            else:
+                self._end(job, Cause.RAN, error if call.error is None else call.error, trace)
+        if call.context:
+            reasons = {self._outcomes[job].reason for job in self.running}
+            call.context._fire(next(filter(reasons.__contains__, _WORST_FIRST), ""))
+
+    def outcomes(self) -> list[Outcome]:
+        return [self._outcomes[job] for job in self._jobs]
+
+    def _end(
+        self, job: Attempt, cause: Cause, error: BaseException | None = None, trace: str = ""
+    ) -> None:
+        self._outcomes[job] = end_member(job, cause, error, trace)
+
+
+_WORST_FIRST = ("failed", "retry", "completed")
+
+
+def _place_in_queue(job: Attempt) -> tuple[int, int]:
+    assert job.record
+    return -job.record.priority, job.record.key
+
+
+def decode_members(leader: Attempt) -> None:
+    """A member that cannot join the call goes back, and is dealt with when it comes on its own."""
+    for member in leader.members:
+        if member.payload is None and not member.stop:
+            try:
+                decode(member, leader.runtime.tasks)
+                fits = (member.name, member.scope) == (leader.name, leader.scope)
+                fits &= member.secret <= leader.secret
+                fits &= not timing.has_expired(member.message.headers)
             except Exception:
                 fits = False
-            if fits:
-                member.take_from(delivery)
-            else:
-                left_out[member.job.key] = SKIPPED
-    return left_out
+            member.stop = None if fits else Cause.SKIPPED
 
 
-class Call:
-    def __init__(self, runtime: Runtime, task: Any, plan: Plan, stopped: dict[int, Ending]) -> None:
-        self._task, self._plan, self._endings = task, plan, stopped
-        self._keyring = runtime.settings.keyring if plan.secret else None
-        self._members: list[Member] = []
-        self._misfits: list[tuple[Member, Abort]] = []
-        self.payloads: dict[str, Any] = {}
-        for member in sorted(plan.members, key=lambda one: (-one.job.priority, one.job.key)):
-            if member.job.key not in stopped:
-                try:
-                    [self.payloads[member.job.id]] = task.arguments.unpack(member.call).args
-                    self._members.append(member)
-                except (WrongArguments, ValueError) as error:
-                    self._misfits.append(
-                        (member, Abort(f"Its payload does not fit the handler: {error}"))
-                    )
-            elif (stop := stopped[member.job.key]).kind == "dropped" and not member.ignores_result:
-                task.backend.mark_as_revoked(member.job.id, stop.error or "revoked")
-
-    @property
-    def running(self) -> list[Record]:
-        return [member.job for member in self._members]
-
-    @property
-    def kind(self) -> str:
-        """The worst of the endings, which picks the call's one callback."""
-        kinds = {self._endings[member.job.key].kind for member in self._members}
-        return next((kind for kind in ("failed", "retry", "completed") if kind in kinds), "")
-
-    def ending(self, attempt: Attempt | None = None, exc: BaseException | None = None) -> Ending:
-        for member, error in self._misfits:
-            self._fail(member, error, "")
-        if attempt:
-            self._end_all(attempt, exc)
-        return self._endings[self._plan.members[0].job.key]._replace(members=self._endings)
-
-    def _end_all(self, attempt: Attempt, exc: BaseException | None) -> None:
-        error = exc if attempt.error is None else attempt.error
-        trace = "".join(traceback.format_exception(error)) if error is not None else ""
-        for member in self._members:
-            job = member.job
-            if attempt.released:
-                self._endings[job.key] = RELEASED._replace(delay=attempt.retry_in or 0)
-            elif isinstance(exc, Ignore):
-                self._endings[job.key] = DROPPED if attempt.expired else COMPLETED
-            elif error is None and job.id in attempt.succeeded:
-                self._endings[job.key] = COMPLETED
-                if not member.ignores_result:
-                    self._task.backend.mark_as_done(job.id, None)
-            elif error is None:
-                self._fail(member, JobFailed("The handler did not return its id"), "")
-            else:
-                self._fail(member, error, trace, not attempt.reported and attempt.retry_in is None)
-
-    def _fail(
-        self, member: Member, exc: BaseException, trace: str, unhandled: bool = False
-    ) -> None:
-        line = attempt_errors.entry(exc, member.job.id, self._keyring, trace, unhandled=unhandled)
-        self._endings[member.job.key] = fail_member(self._task, member, exc, line, unhandled)
-
-
-def fail_member(
-    task: Any, member: Member, exc: BaseException, line: str, unhandled: bool
-) -> Ending:
-    """Celery's tracer knows only of the call, so each job's result and hook are seen to here."""
-    job, ending = member.job, after_failure(task, member.job, exc, line, unhandled)
+def end_member(job: Attempt, cause: Cause, error: BaseException | None, trace: str) -> Outcome:
+    """Celery's tracer knows only of the call, so each job's result is recorded here."""
+    outcome = decide(job, cause, error, trace)
+    token = current_attempt.set(job)
     try:
-        if not member.ignores_result or task.store_errors_even_if_ignored:
-            mark = (
-                task.backend.mark_as_retry
-                if ending.kind == "retry"
-                else task.backend.mark_as_failure
-            )
-            mark(job.id, exc)
+        _record_result(job, outcome, error)
     except Exception:
-        logger.exception("The result backend did not take the failure of %s", job.id)
-    if ending.kind == "failed":
-        call_failed_hook(task, job._replace(attempts=job.attempts + 1), line, exc, member.args, {})
-    return ending
+        logger.exception("The result backend did not take the result of %s", job.id)
+    finally:
+        current_attempt.reset(token)
+    if outcome.reason == "failed":
+        hooks.call_failed(job, outcome)
+    return with_writes(job, outcome)
+
+
+def _record_result(job: Attempt, outcome: Outcome, error: BaseException | None) -> None:
+    task, reason = job.task, outcome.reason
+    if reason in ("retry", "failed"):
+        if not job.ignores_result or task.store_errors_even_if_ignored:
+            mark = task.backend.mark_as_retry if reason == "retry" else task.backend.mark_as_failure
+            mark(job.id, job.error)
+    elif job.ignores_result:
+        return
+    elif reason == "completed" and error is None:
+        task.backend.mark_as_done(job.id, None)
+    elif reason == "dropped" and job.stop:
+        task.backend.mark_as_revoked(job.id, limits.REVOKED_AS[job.stop])

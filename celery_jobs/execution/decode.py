@@ -1,4 +1,4 @@
-"""Decrypts and checks a message before Celery sees it, and keeps the ones that cannot be run."""
+"""Decrypts and checks an attempt's message before Celery sees it, and refuses what cannot run."""
 
 import logging
 from collections.abc import Container
@@ -6,16 +6,16 @@ from types import SimpleNamespace
 from typing import Any
 
 from celery.exceptions import NotRegistered
-from celery.worker import state
 
+from celery_jobs import timing
 from celery_jobs.definition.arguments.parameters import LOOSE, PACKING
 from celery_jobs.encryption.redaction import HIDDEN
-from celery_jobs.errors import UnknownTask, UnreadableMessage
+from celery_jobs.errors import ConfigurationError, UnknownTask, UnreadableMessage
 from celery_jobs.execution import authentication
-from celery_jobs.execution.context import call_failed_hook
-from celery_jobs.execution.outcome import Ending
+from celery_jobs.execution.attempt import Attempt, Cause, current_attempt
+from celery_jobs.execution.outcome import conclude
+from celery_jobs.execution.stored_message import StoredMessage
 from celery_jobs.flow.names import scope_of
-from celery_jobs.job import Job
 from celery_jobs.message import (
     ALONE_PROPERTY,
     MAX_ATTEMPTS_PROPERTY,
@@ -25,7 +25,7 @@ from celery_jobs.message import (
 )
 from celery_jobs.plugin import CONTENT_TYPE
 from celery_jobs.runtime import Broker
-from celery_jobs.worker.delivery import Delivery, StoredDelivery
+from celery_jobs.storage import Record
 
 logger = logging.getLogger(__name__)
 
@@ -40,69 +40,86 @@ _HEADER_TYPES = {
 }
 
 
-def admit(message: Any, delivery: Delivery, known: Container[str]) -> None:
-    """Make the message ready for Celery's strategy, or raise the reason why it cannot run."""
-    if damage := getattr(message, "damage", None):
-        raise damage
+def decode(attempt: Attempt, known: Container[str]) -> None:
+    """Fill the attempt in from its message, or raise the reason why it cannot run.
+
+    `known` has the names of the tasks that this process can run.
+    """
+    runtime, record = attempt.runtime, attempt.record
+    if attempt.message is None:
+        assert record
+        attempt.message = StoredMessage(record)
+    message, policy = attempt.message, runtime.encryption
+    if record and message.damage:
+        raise message.damage
     if message.errors:
         raise UnreadableMessage("The body cannot be decompressed")
-    runtime, fields = delivery.runtime, message.headers
-    policy, encrypted = runtime.encryption, message.content_type == CONTENT_TYPE
-    suspect = not encrypted and authentication.is_required(runtime)
-    message.accept = runtime.accept
-    if suspect:
+    is_encrypted = message.content_type == CONTENT_TYPE
+    is_untrusted = not is_encrypted and authentication.is_required(runtime)
+    fields, message.accept = message.headers, runtime.accept
+    if is_untrusted:
         authentication.restrict(message, runtime)
-    if "task" not in fields and not encrypted:
+    if "task" not in fields and not is_encrypted:
         fields = _protocol_1_fields(message)
     name, id = fields.get("task"), fields.get("id")
     if not (isinstance(name, str) and id and isinstance(id, str | int)):
         raise UnreadableMessage("The message is not a Celery task: it has no task name or no id")
-    delivery.name = name
-    delivery.id = delivery.id or id
-    if encrypted:
-        authentication.decrypt(message, delivery, str(id))
+    attempt.name, attempt.id = name, attempt.id or id
+    if is_encrypted:
+        authentication.decrypt(attempt, str(id))
     headers = message.headers
     if name not in known:
         raise NotRegistered(name)
-    delivery.assign(runtime.tasks[name])
+    attempt.assign(runtime.tasks[name])
     _check_headers(headers)
-    delivery.secret = encrypted or (policy.writes and policy.covers(name))
+    attempt.secret = is_encrypted or (policy.writes and policy.covers(name))
     args, kwargs, canvas = split_payload(payload := message.decode())
-    canvas = _canvas_only(canvas) if canvas is payload or suspect else canvas
-    if suspect:
-        authentication.check_clear(delivery, canvas)
-    if delivery.is_job and PACKING not in canvas and _may_be_flattened(message, delivery):
+    if canvas is payload or is_untrusted:
+        canvas = _canvas_only(canvas)
+    if is_untrusted:
+        authentication.check_clear(attempt, canvas)
+    if attempt.is_job and PACKING not in canvas and _may_be_flattened(attempt):
         canvas = {**canvas, PACKING: LOOSE}
-    delivery.payload = args, kwargs, canvas
-    if delivery.secret:
+    if attempt.secret:
         headers["argsrepr"] = headers["kwargsrepr"] = HIDDEN
     if message.properties.get(ALONE_PROPERTY):
-        _leave_chord(delivery.payload[2])
-    if isinstance(delivery, StoredDelivery):
-        _apply_stored_state(headers, delivery)
-        if delivery.rules:
-            first_time = not (delivery.job.attempts or delivery.job.errors)
-            alone = not (headers.get("group") or any(canvas.get(part) for part in _CANVAS))
-            delivery.late = first_time and alone and not message.properties.get(RULES_PROPERTY)
-            delivery.ignores_result = headers.get("ignore_result")
-            delivery.scope = scope_of(headers, runtime.settings.scope_headers)
+        _leave_chord(canvas)
+    attempt.payload = args, kwargs, canvas
+    if record:
+        _apply_stored_state(attempt, record)
     else:
-        delivery.history = take_history(headers)
-    message.delivery = delivery
+        attempt.history = take_history(headers)
+
+
+def _apply_stored_state(attempt: Attempt, record: Record) -> None:
+    headers = attempt.message.headers
+    if "task" in headers:
+        # The wait is over. Even a past eta would send the job through the worker's timer.
+        attempt.eta, headers["eta"], headers["retries"] = headers.get("eta"), None, record.attempts
+    if attempt.rules:
+        canvas = attempt.payload[2]
+        is_first = not (record.attempts or record.errors)
+        is_alone = not (headers.get("group") or any(canvas.get(part) for part in _CANVAS))
+        attempt.is_late = (
+            is_first and is_alone and not attempt.message.properties.get(RULES_PROPERTY)
+        )
+        ignores = headers.get("ignore_result")
+        attempt.ignores_result = bool(attempt.task.ignore_result if ignores is None else ignores)
+        attempt.scope = scope_of(headers, attempt.runtime.settings.scope_headers)
 
 
 def _canvas_only(body: dict[str, Any]) -> dict[str, Any]:
     return {part: body[part] for part in (*_CANVAS, "errbacks", PACKING) if part in body}
 
 
-def _may_be_flattened(message: Any, delivery: Delivery) -> bool:
+def _may_be_flattened(attempt: Attempt) -> bool:
     """Whether a sender that knew the Job may have stored its records with no packing, as version
     0.1 did. A plain task's message must reach the handler as it is, whatever the annotations."""
-    task = delivery.task
-    unmarked = task.typed or task.max_attempts is None or delivery.runtime.broker is Broker.OTHER
-    return task.arguments.could_be_converted and (
-        unmarked or MAX_ATTEMPTS_PROPERTY in message.properties
-    )
+    task = attempt.task
+    if not task.arguments.could_be_converted:
+        return False
+    is_unmarked = task.typed or task.max_attempts is None or attempt.runtime.broker is Broker.OTHER
+    return is_unmarked or MAX_ATTEMPTS_PROPERTY in attempt.message.properties
 
 
 def _protocol_1_fields(message: Any) -> dict[str, Any]:
@@ -119,6 +136,11 @@ def _check_headers(headers: dict[str, Any]) -> None:
             raise UnreadableMessage(f"The {name} header has the wrong type")
     if (names := headers.get("stamped_headers")) and not all(isinstance(n, str) for n in names):
         raise UnreadableMessage("The stamped_headers header is not a list of names")
+    if (expires := headers.get("expires")) is not None:
+        try:
+            timing.seconds_until(expires, None)
+        except ConfigurationError:
+            raise UnreadableMessage("The expires header is not a time") from None
     match headers.get("timelimit"):
         case None | [None | int() | float(), None | int() | float()]:
             return
@@ -131,55 +153,37 @@ def _leave_chord(canvas: dict[str, Any]) -> None:
         (step.get("options") or {}).pop("chord", None)
 
 
-def _apply_stored_state(headers: dict[str, Any], delivery: StoredDelivery) -> None:
-    job = delivery.job
-    if "task" in headers:
-        # The wait is over. Even a past eta would send it through the worker's timer.
-        delivery.eta, headers["eta"], headers["retries"] = headers.get("eta"), None, job.attempts
-    if job.cancelled:
-        state.revoked.add(job.id)
-    elif job.errors and not job.attempts:  # Retried by hand, which outranks an older revoke.
-        state.revoked.discard(job.id)
-
-
-def refuse(message: Any, delivery: Delivery, error: Exception) -> None:
-    """Keep the message among the failed jobs, as it arrived."""
-    runtime = delivery.runtime
+def refuse(attempt: Attempt, error: Exception) -> None:
+    """Put a message that cannot run among the failed jobs, as it arrived."""
+    runtime, name, reason = attempt.runtime, attempt.name, error
     if isinstance(error, NotRegistered):
-        error = NotRegistered(delivery.name)
-        reason: Exception = UnknownTask(
-            f"The worker has no task {delivery.name!r}; deploy or import its code, then retry"
+        error = NotRegistered(name)
+        reason = UnknownTask(
+            f"The worker has no task {name!r}; deploy or import its code, then retry"
         )
-    else:
-        reason = error
-    # Our own reasons quote no payload, and stay readable for whoever lacks the key.
-    ours = isinstance(reason, UnreadableMessage)
-    delivery.secret = not ours and bool(runtime.settings.keyring)
+    may_quote_payload = runtime.settings.keyring and not isinstance(reason, UnreadableMessage)
     logger.error(
         "Task %r[%r] cannot be run, and goes to the failed jobs: %s",
-        delivery.name,
-        delivery.id,
-        type(reason).__name__ if delivery.secret else reason,
+        name,
+        attempt.id,
+        type(reason).__name__ if may_quote_payload else reason,
     )
-    if delivery.id and isinstance(delivery.id, str):
-        _mark_failed(message, delivery, error)
-    line = delivery.error(reason, trace="")
-    task = runtime.tasks.get(delivery.name) if isinstance(delivery.name, str) else None
-    if delivery.job and isinstance(task, Job):
-        # The hook may act on the arguments, so it gets none that a stranger could have written.
-        unread = delivery.payload is None and authentication.is_required(runtime)
-        job = delivery.job._replace(message=b"") if unread else delivery.job
-        call_failed_hook(task, job, line, reason, None, None)
-    delivery.end(Ending("refused", line))
+    if attempt.task is None and isinstance(name, str):
+        attempt.assign(runtime.tasks.get(name))
+    if attempt.id and isinstance(attempt.id, str):
+        # Its chord is not told, so that a retry can still complete it.
+        reply = {key: attempt.message.properties.get(key) for key in ("correlation_id", "reply_to")}
+        record_failure(attempt, error, SimpleNamespace(chord=None, errbacks=None, **reply))
+    attempt.finish([conclude(attempt, Cause.UNREADABLE, reason, trace="")])
 
 
-def _mark_failed(message: Any, delivery: Delivery, error: Exception) -> None:
-    """So that nobody waits for its result. Its chord is not told: a retry can still complete it."""
-    reply = {name: message.properties.get(name) for name in ("correlation_id", "reply_to")}
-    backend = (delivery.task or delivery.runtime.app).backend
+def record_failure(attempt: Attempt, error: Exception, request: Any) -> None:
+    """Tell the result backend of a failure that the tracer has not seen, so that nobody waits."""
+    token = current_attempt.set(attempt)
     try:
-        backend.mark_as_failure(
-            delivery.id, error, request=SimpleNamespace(chord=None, errbacks=None, **reply)
-        )
+        backend = (attempt.task or attempt.runtime.app).backend
+        backend.mark_as_failure(attempt.id, error, request=request)
     except Exception:
-        logger.exception("The result backend did not take the failure of %r", delivery.id)
+        logger.exception("The result backend did not take the failure of %r", attempt.id)
+    finally:
+        current_attempt.reset(token)

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from celery import states
-from celery.exceptions import Ignore, Reject, Retry
+from celery.exceptions import Retry
 from kombu import serialization
 from kombu.utils.encoding import ensure_bytes
 
@@ -14,11 +14,10 @@ from celery_jobs import attempt_errors
 from celery_jobs.definition.arguments.parameters import PACKING, Call
 from celery_jobs.definition.retries import is_job
 from celery_jobs.execution import postrun
-from celery_jobs.execution.attempt import Attempt, current_attempt
-from celery_jobs.execution.context import call_failed_hook, context
-from celery_jobs.execution.outcome import as_failed
+from celery_jobs.execution.attempt import Attempt, Cause, current_attempt
+from celery_jobs.execution.outcome import as_failed, conclude
 from celery_jobs.message import Message
-from celery_jobs.runtime import Runtime
+from celery_jobs.runtime import Runtime, find_runtime
 
 logger = logging.getLogger(__name__)
 
@@ -26,48 +25,33 @@ logger = logging.getLogger(__name__)
 def apply(task: Any, celery_apply: Callable[..., Any], args: Any, options: dict[str, Any]) -> Any:
     """Celery calls this again, from inside, for each retry."""
     outer = current_attempt.get()
-    attempt = Attempt(options.get("task_id") or "", secret=bool(outer and outer.secret), eager=True)
+    attempt = Attempt(options.get("task_id") or "", task.name, eager=True)
+    attempt.runtime, attempt.secret = find_runtime(task.app), bool(outer and outer.secret)
+    attempt.assign(task)
     attempt.packing = options.pop(PACKING, None)
     if outer and outer.eager and outer.id == attempt.id and outer.error is not None:
-        line = attempt_errors.entry(outer.error, "", None, unhandled=outer.unhandled)
-        attempt.history = attempt_errors.extend(outer.history, line)
-        _conclude(outer, outer.error)
+        attempt.history = conclude(outer, Cause.RAN, outer.error).errors
     token = current_attempt.set(attempt)
-    conclude = postrun.early(attempt, partial(_conclude, attempt))
+    end = postrun.early(attempt, partial(_conclude, attempt))
     try:
         result = celery_apply(*args, **options)
-        conclude(result.result if result.state in (states.FAILURE, states.REJECTED) else None)
+        end(result.result if result.state in (states.FAILURE, states.REJECTED) else None)
         return result
     except Retry as retry:  # Under task_eager_propagates, Celery stops at the first retry.
         if retry.sig is None or retry.sig.id != attempt.id:
             raise
         return retry.sig.apply(throw=True)
     except Exception as error:
-        conclude(error)
+        end(error)
         raise
     finally:
         current_attempt.reset(token)
 
 
-def _fire(attempt: Attempt, kind: str) -> None:
-    if attempt.context:
-        attempt.context._fire(kind)
-
-
 def _conclude(attempt: Attempt, error: BaseException | None) -> None:
-    if attempt.retry_in is not None or attempt.expired:
-        if attempt.retry_in is not None and not attempt.released:
-            _fire(attempt, "retry")
-        return
-    if isinstance(error, Reject) and error.requeue:
-        return
-    attempt.error = error = None if isinstance(error, Ignore) else error
-    _fire(attempt, "completed" if error is None else "failed")
-    if error is not None and attempt.task and attempt.task.has_failed_hook:
-        job = context().job
-        spent = job._record._replace(attempts=job.attempts + 1)
-        line = attempt_errors.entry(error, job.id, None)
-        call_failed_hook(attempt.task, spent, line, error, job.args, job.kwargs)
+    # After a retry, `error` is that of a later attempt, which has been concluded by itself.
+    if attempt.request is not None:
+        conclude(attempt, Cause.RAN, error if attempt.retry_in is None else attempt.error)
 
 
 def keep_failure(runtime: Runtime, request: Any, exc: BaseException) -> None:

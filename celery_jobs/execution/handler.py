@@ -29,10 +29,10 @@ def wrap(task: Any, work: Callable[..., Any]) -> Callable[..., Any]:
     def run(*args: Any, **kwargs: Any) -> Any:
         attempt, request = current_attempt.get(), task.request
         # Called as a function: by the user's code, or by Celery's map, starmap and chunks.
-        if attempt is None or attempt.task is not None or request.called_directly:
+        if attempt is None or attempt.request is not None or request.called_directly:
             direct = Call(args, kwargs) if task.bulk else unpack(Call(args, kwargs))
             return call(direct.args, direct.kwargs, request)
-        attempt.task, attempt.request, attempt.id = task, request, request.id
+        attempt.request, attempt.id = request, request.id
         if not layers:
             runtime = find_runtime(task.app)
             layers.append(
@@ -49,6 +49,7 @@ def wrap(task: Any, work: Callable[..., Any]) -> Callable[..., Any]:
                 inner = partial(layer, context(), inner)
             result = inner()
         except Release as release:
+            attempt.error = None
             attempt.retry_in, attempt.released = release.delay, True
             if attempt.eager:  # There is no queue to wait in.
                 raise Ignore from release
@@ -58,7 +59,7 @@ def wrap(task: Any, work: Callable[..., Any]) -> Callable[..., Any]:
         if type(result) is JobResult:
             _obey(task, attempt, result)
             result = None
-        attempt.returned, attempt.result = True, result
+        attempt.result = result
         return result
 
     return run

@@ -1,72 +1,76 @@
 """The last step before a job's code runs: its flow rules, and the record of its start."""
 
 import time
-from typing import Any
+from collections.abc import Sequence
+from functools import partial
 
-from celery_jobs.execution.attempt import outlast_outage
-from celery_jobs.execution.outcome import DROPPED, DUPLICATE, PARKED, SKIPPED, Ending
+from celery_jobs.execution.attempt import Attempt, Cause, outlast_outage
 from celery_jobs.flow import engine, membership
 from celery_jobs.flow.rule import StartRequest
-from celery_jobs.runtime import Runtime
-from celery_jobs.storage import require_full
-from celery_jobs.worker.batch_size import CLAIM_SECONDS
-from celery_jobs.worker.order import Member, Plan
+from celery_jobs.storage import Record, require_full
 
-_LATE = {"duplicate": DUPLICATE, "waiting": PARKED}
-
-
-def turn_away(runtime: Runtime, task: Any, plan: Plan) -> dict[int, Ending]:
-    """By key, how those of the plan's jobs end that are not to run."""
-    storage, rules = runtime.storage, getattr(task, "flow_rules", None)
-    stopped: dict[int, Ending] = {}
-    # A bulk call has passed its gate, which is all the rules that most bulk Jobs have.
-    limited = rules and not (rules.bulk_size and len(rules.rules) == 1)
-    if limited or any(
-        member.job.ties or (member.job.line and not rules) for member in plan.members
-    ):
-        stopped = _check_rules(runtime, task, plan)
-    if marked := [m.job.claim for m in plan.members if m.mark and m.job.key not in stopped]:
-        lost = outlast_outage(lambda: storage.renew(marked, runtime.settings.lease, started=True))
-        stopped |= {claim.key: SKIPPED for claim in lost}
-    return stopped
+#: How long "this batch has not been cancelled" is trusted for the other jobs of one claim.
+BATCH_CHECK_SECONDS = 0.025
+#: What the result of a job says, if it was dropped for one of these causes.
+REVOKED_AS = {
+    Cause.CANCELLED: "revoked",
+    Cause.EXPIRED: "expired",
+    Cause.DUPLICATE: "duplicate of a job that was dispatched before it",
+}
+_AFTER_LATE_RULES = {"duplicate": Cause.DUPLICATE, "waiting": Cause.BLOCKED}
 
 
-def _check_rules(runtime: Runtime, task: Any, plan: Plan) -> dict[int, Ending]:
-    """All that a mere member of a batch needs to know is that the batch has not been cancelled.
-    What was found for another job of its claim, a moment ago, is as good as a look of its own."""
-    job = plan.members[0].job
-    alike = job.token, job.ties
-    if not getattr(task, "flow_rules", None) and not job.line and membership.is_only_tie(job.ties):
-        if time.monotonic() < runtime.cleared.get(alike, 0):
-            return {}
-        until = time.monotonic() + CLAIM_SECONDS
-    else:
-        until = 0.0
-    stopped = outlast_outage(lambda: _apply_rules(runtime, task, plan))
-    if until and not stopped:
-        runtime.cleared = {alike: until}
-    return stopped
+def admit(attempts: Sequence[Attempt]) -> None:
+    """Set `stop` on each attempt that must not start. Several are one call of a bulk handler."""
+    runtime, rules = attempts[0].runtime, attempts[0].rules
+    records = [one.record for one in attempts if one.record]
+    # A bulk call has passed its gate, which is the only rule that most bulk Jobs have.
+    is_limited = rules and not (rules.bulk_size and len(rules.rules) == 1)
+    if is_limited or any(job.locks or (job.wait_queue and not rules) for job in records):
+        _check_rules(attempts, records)
+    starting = {
+        job.claim: one
+        for one, job in zip(attempts, records, strict=True)
+        if one.records_start and not one.stop
+    }
+    if starting:
+        record = partial(
+            runtime.storage.renew, list(starting), runtime.settings.lease, started=True
+        )
+        for claim in outlast_outage(record):
+            starting[claim].stop = Cause.SKIPPED
 
 
-def _apply_rules(runtime: Runtime, task: Any, plan: Plan) -> dict[int, Ending]:
-    storage = require_full(runtime.storage, f"A flow rule of {task.name}")
-    rules, stopped, entrants = getattr(task, "flow_rules", None), {}, []
+def _check_rules(attempts: Sequence[Attempt], records: Sequence[Record]) -> None:
+    first, job, now = attempts[0], records[0], time.monotonic()
+    only_batch = not (first.rules or job.wait_queue) and membership.is_only_tie(job.locks)
+    if only_batch and now < first.runtime.cleared.get((job.token, job.locks), 0):
+        return
+    outlast_outage(partial(_apply_rules, attempts, records))
+    if only_batch and not first.stop:
+        first.runtime.cleared = {(job.token, job.locks): now + BATCH_CHECK_SECONDS}
 
-    def cells(member: Member) -> Any:
-        salt = runtime.flow_salt
-        return rules.cells(task, member.call, salt, member.scope) if rules else {}
 
-    shared = cells(plan.members[0])
-    for member in plan.members:
-        entrant = StartRequest(member.job, cells(member) if member.late else shared)
-        verdict = engine.apply_late(storage, rules, entrant) if rules and member.late else "go"
-        if verdict in _LATE:
-            stopped[member.job.key] = _LATE[verdict]
-        else:
-            entrants.append(entrant)
-    if entrants:
-        skip_gate = plan.forced or bool(rules and rules.bulk_size)
-        admitted, dropped = map(set, engine.admit(storage, rules, entrants, skip_gate=skip_gate))
-        for claim in {entrant.job.claim for entrant in entrants} - admitted:
-            stopped[claim.key] = DROPPED if claim in dropped else PARKED
-    return stopped
+def _apply_rules(attempts: Sequence[Attempt], records: Sequence[Record]) -> None:
+    first = attempts[0]
+    runtime, rules = first.runtime, first.rules
+    storage = require_full(runtime.storage, f"A flow rule of {first.name}")
+
+    def keys_of(one: Attempt) -> dict[str, str]:
+        return rules.cells(one.task, one.call, runtime.flow_salt, one.scope) if rules else {}
+
+    shared, waiting = keys_of(first), []
+    for attempt, job in zip(attempts, records, strict=True):
+        request = StartRequest(job, keys_of(attempt) if attempt.is_late else shared)
+        if attempt.is_late and not attempt.stop:
+            attempt.stop = _AFTER_LATE_RULES.get(engine.apply_late(storage, rules, request))
+        if not attempt.stop:
+            waiting.append((attempt, request))
+    if not waiting:
+        return
+    skip_gate = first.is_forced or first.is_bulk
+    verdict = engine.admit(storage, rules, [request for _, request in waiting], skip_gate=skip_gate)
+    admitted, dropped = set(verdict.admitted), set(verdict.dropped)
+    for attempt, request in waiting:
+        if request.job.claim not in admitted:
+            attempt.stop = Cause.CANCELLED if request.job.claim in dropped else Cause.BLOCKED

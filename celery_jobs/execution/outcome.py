@@ -1,96 +1,153 @@
-"""The finishing step: however an attempt ended, it becomes one outcome for the storage."""
+"""Decides how an attempt ends. Every pool, `process()`, the runner and eager mode come here."""
 
-from typing import Any, Literal, NamedTuple
+import traceback
+
+from celery.exceptions import Ignore, Reject, Retry, TaskRevokedError
 
 from celery_jobs import attempt_errors
-from celery_jobs.storage import Claim, NewJob, Outcome, Record
+from celery_jobs.errors import UnreadableMessage
+from celery_jobs.execution import hooks
+from celery_jobs.execution.attempt import Attempt, Cause
+from celery_jobs.storage import Claim, NewJob, Outcome
+from celery_jobs.storage.records import Reason
+
+_NO_CLAIM = Claim(0, "")
+_WITHOUT_ERROR: dict[Cause, Reason] = {
+    Cause.CANCELLED: "dropped",
+    Cause.DUPLICATE: "dropped",
+    Cause.INTERRUPTED: "interrupted",
+    Cause.SKIPPED: "skipped",
+    Cause.BLOCKED: "blocked",
+}
 
 
-class Ending(NamedTuple):
+def decide(
+    attempt: Attempt, cause: Cause, error: BaseException | None = None, trace: str | None = None
+) -> Outcome:
+    """Turn what happened into the outcome. `trace` is the traceback, if `error` has lost it.
+
+    Where the attempt failed, `attempt.error` is left with the exception that goes on record.
     """
-    - completed: it succeeded, or a plain task handed over to a new message.
-    - dropped: it was cancelled or a duplicate, or it expired before its first attempt.
-    - retry, failed: the attempt is spent.
-    - refused: it cannot be run, or not any more. It joins the failed jobs with no attempt spent.
-    - released: it asked to go back, with no attempt spent (`Release`, `Reject(requeue=True)`).
-    - deferred: it began, and was stopped through no fault of its own, as by a cold shutdown.
-    - skipped: it never began.
-    - parked: a flow rule has already put it back to wait.
-    """
-
-    kind: Literal[
-        "completed",
-        "dropped",
-        "retry",
-        "failed",
-        "refused",
-        "released",
-        "deferred",
-        "skipped",
-        "parked",
-    ]
-    #: One line for the job's history. For a dropped job, the reason that its result gives.
-    error: str = ""
-    delay: float = 0.0
-    replacement: NewJob | None = None
-    #: For one call of a bulk Job's handler: how each job in it ended, by key.
-    members: "dict[int, Ending] | None" = None
-
-    @property
-    def fate(self) -> str:
-        """Where it leaves the job: "completed", "dropped", "failed" or "waiting"."""
-        kind = "failed" if self.kind == "refused" else self.kind
-        return kind if kind in ("completed", "dropped", "failed") else "waiting"
-
-
-COMPLETED = Ending("completed")
-DROPPED = Ending("dropped")
-DUPLICATE = Ending("dropped", "duplicate of a job that was dispatched before it")
-RELEASED = Ending("released")
-DEFERRED = Ending("deferred")
-PARKED = Ending("parked")
-SKIPPED = Ending("skipped")
-_COMPLETE = Outcome(Claim(0, ""), "complete")[1:]
-
-
-def after_failure(
-    task: Any, job: Record, exc: BaseException, error: str, unhandled: bool = False
-) -> Ending:
-    """For a Job's failure that `Job.retry` never saw: a crash, or one job of a bulk call."""
-    number = job.attempts + 1
-    if (
-        isinstance(exc, task.never_retried)
-        or not task.retry_rule.allows_after(number)
-        or (
-            unhandled
-            and (
-                task.has_raised_enough(job.errors, job.attempts)
-                or not isinstance(exc, task.retried)
-            )
-        )
-    ):
-        return Ending("failed", error)
-    # A job whose worker died has already waited out a lease.
-    return Ending("retry", error, 0.0 if job.started else task.wait_after(number, exc))
-
-
-def outcome_of(job: Record, ending: Ending, *, once: bool = False, plain: bool = False) -> Outcome:
-    """`once` is for a Job that may never start twice, and `plain` for a task that is no Job."""
-    kind = ending.kind
-    if kind in ("completed", "dropped"):
-        return tuple.__new__(Outcome, (job.claim, *_COMPLETE))
-    if kind == "skipped" or (kind == "deferred" and once):
-        # A start that is on record stays there, so the next claim fails the job unrun.
-        return Outcome(job.claim, "release", delay=ending.delay)
+    record, attempts = attempt.record, attempt.attempts
+    claim = record.claim if record else _NO_CLAIM
+    reason, delay = _judge(attempt, cause, error)
+    if reason in ("completed", "dropped"):
+        return Outcome(claim, "complete", reason=reason)
+    if reason in ("skipped", "blocked") or (reason == "interrupted" and attempt.runs_once):
+        # A recorded start stays on record, so the next claim fails the job without running it.
+        return Outcome(claim, "release", reason=reason)
+    line = "" if reason in ("released", "interrupted") else _error(attempt, cause, error, trace)
     return Outcome(
-        job.claim,
-        "fail" if kind in ("failed", "refused") else "requeue",
-        attempts=job.attempts + (kind in ("retry", "failed")),
-        errors=attempt_errors.extend(job.errors, ending.error),
-        delay=ending.delay,
-        replacement=ending.replacement,
-        prunable=plain and kind == "failed",
-        error=attempt_errors.type_of(ending.error),
+        claim,
+        "fail" if reason in ("failed", "refused") else "requeue",
+        attempts=attempts + (reason in ("retry", "failed")),
+        errors=attempt_errors.extend(attempt.history, line),
+        delay=delay,
+        replacement=attempt.replacement if reason == "retry" else None,
+        prunable=reason == "failed" and not attempt.is_job,
+        error=attempt_errors.type_of(line),
+        reason=reason,
+    )
+
+
+def conclude(
+    attempt: Attempt, cause: Cause, error: BaseException | None = None, trace: str | None = None
+) -> Outcome:
+    """Decide the outcome, and call the Job's hooks for it."""
+    outcome = decide(attempt, cause, error, trace)
+    if attempt.context and cause is Cause.RAN:
+        attempt.context._fire(outcome.reason)
+    if outcome.action == "fail":
+        hooks.call_failed(attempt, outcome)
+    return outcome
+
+
+def with_writes(attempt: Attempt, outcome: Outcome) -> Outcome:
+    """Move the attempt's follow-ups and values into its outcome."""
+    if not (attempt.follow_ups or attempt.values):
+        return outcome
+    follow_ups, attempt.follow_ups = [*outcome.follow_ups, *attempt.follow_ups], []
+    values, attempt.values = {v.name: v for v in outcome.values} | attempt.values, {}
+    return outcome._replace(follow_ups=follow_ups, values=list(values.values()))
+
+
+def _judge(attempt: Attempt, cause: Cause, error: BaseException | None) -> tuple[Reason, float]:
+    """Why the claim ends, and the wait before the job may run again."""
+    if cause is Cause.RAN:
+        return _after_running(attempt, error)
+    if cause is Cause.CRASHED:
+        return _after_crash(attempt, error)
+    if cause is Cause.EXPIRED:
+        # Dropping a Job that has failed before would hide that its work is undone.
+        return ("refused" if attempt.is_job and attempt.attempts else "dropped"), 0.0
+    if cause is Cause.UNSTORABLE:
+        return "failed", 0.0
+    return _WITHOUT_ERROR.get(cause, "refused"), 0.0
+
+
+def _after_running(attempt: Attempt, error: BaseException | None) -> tuple[Reason, float]:
+    wait = attempt.retry_in
+    if attempt.released:
+        return "released", wait or 0.0
+    if isinstance(error, Reject):
+        return ("released" if error.requeue and attempt.task.acks_late else "failed"), 0.0
+    if wait is None and (error is None or isinstance(error, Ignore)):
+        return ("dropped" if attempt.expired else "completed"), 0.0
+    if not attempt.is_job:  # A plain task's retry is a message of its own.
+        return ("completed" if isinstance(error, Retry) else "failed"), 0.0
+    if attempt.is_bulk:
+        return _by_retry_rule(attempt, attempt.error or error)
+    return ("failed", 0.0) if wait is None else ("retry", wait)
+
+
+def _after_crash(attempt: Attempt, error: BaseException | None) -> tuple[Reason, float]:
+    task = attempt.task
+    if not attempt.is_job:  # By Celery's rules, which its request has just applied.
+        recovered: Reason = "completed" if attempt.is_recovered else "failed"
+        return ("released" if attempt.released else recovered), 0.0
+    if isinstance(error, Reject) and error.requeue:
+        return "released", 0.0
+    attempt.retry_in = None
+    attempt.unhandled = bool(task.retry_rule.max_crashes and not task.max_exceptions)
+    return _by_retry_rule(attempt, error)
+
+
+def _by_retry_rule(attempt: Attempt, error: BaseException | None) -> tuple[Reason, float]:
+    """For a failure that `Job.retry` has not judged: a crash, or that of one job in a bulk call."""
+    task, number, limit = attempt.task, attempt.attempts + 1, attempt.max_retries
+    has_more = task.retry_rule.allows_after(number) if limit is None else number <= limit
+    is_final = isinstance(error, task.never_retried) and attempt.retry_in is None
+    if attempt.unhandled:
+        is_final |= not isinstance(error, task.retried)
+        is_final |= task.has_raised_enough(attempt.history, attempt.attempts)
+    if is_final or not has_more:
+        return "failed", 0.0
+    if attempt.record and attempt.record.started:  # Its worker died, and a lease has passed since.
+        return "retry", 0.0
+    return "retry", task.wait_after(number, error) if attempt.retry_in is None else attempt.retry_in
+
+
+def _error(attempt: Attempt, cause: Cause, error: BaseException | None, trace: str | None) -> str:
+    """The line for the job's errors."""
+    if cause is Cause.EXPIRED:
+        error, trace = TaskRevokedError("It expired while it waited for its next attempt"), ""
+    if cause is not Cause.RAN or attempt.error is None or isinstance(error, Reject):
+        attempt.error = error
+    assert attempt.error is not None
+    if trace is None and error is not None and not attempt.error.__traceback__:
+        trace = "".join(traceback.format_exception(error))  # As with `retry(exc=Error())`.
+    keyring = attempt.runtime.settings.keyring if attempt.runtime else None
+    if cause is Cause.UNREADABLE:
+        # The library's own reasons quote no payload, and stay readable for whoever lacks the key.
+        secret = not isinstance(error, UnreadableMessage)
+    else:
+        secret = attempt.secret
+    return attempt_errors.entry(
+        attempt.error,
+        str(attempt.id),
+        keyring if secret else None,
+        trace,
+        unhandled=attempt.unhandled,
     )
 
 

@@ -1,63 +1,83 @@
-"""A claimed job as a kombu message."""
+"""A claimed job as a kombu message, which is what Celery's consumer and request take."""
 
+from collections.abc import Callable
 from typing import Any
 
 import kombu
 
-from celery_jobs import attempt_errors, codec
+from celery_jobs import codec
 from celery_jobs.compression import decompress
 from celery_jobs.errors import UnreadableMessage
-from celery_jobs.execution.outcome import COMPLETED, SKIPPED, Ending, outcome_of
-from celery_jobs.flow.engine import Finished
+from celery_jobs.execution.attempt import Attempt, Cause
+from celery_jobs.execution.outcome import decide
 from celery_jobs.message import REDELIVERED_PROPERTY, Message
-from celery_jobs.storage import Record
-from celery_jobs.worker.claims import Claims
+from celery_jobs.storage import Outcome, Record
 
 
 class StoredMessage(kombu.Message):  # type: ignore[misc]
-    _decoded_cache: Any
+    #: Why its headers cannot be read.
     damage: UnreadableMessage | None = None
+    _is_answered = False
+    _payload: Any = None
 
-    def __init__(self, job: Record, claims: Claims, channel: Any = None) -> None:
-        self.job, self.claims = job, claims
+    def __init__(
+        self,
+        record: Record,
+        channel: Any = None,
+        finish: Callable[[Record, Outcome], None] | None = None,
+    ) -> None:
+        """`finish` gets the outcome if a kombu consumer acknowledges or rejects the message."""
+        self.record, self._finish = record, finish
         try:
-            wire = Message.unpack(job.message)
-            if method := wire.headers.pop("compression", None):  # kombu would set no limit.
-                wire = wire._replace(body=decompress(wire.body, method))
+            message = Message.unpack(record.message)
+            if method := message.headers.pop("compression", None):  # kombu would set no limit.
+                message = message._replace(body=decompress(message.body, method))
         except UnreadableMessage as error:
-            wire, self.damage = Message(None, None, {}, {}, job.message), error
-        stored, route = wire.properties.pop("delivery_info", None), dict[str, Any]()
+            message, self.damage = Message(None, None, {}, {}, record.message), error
+        properties = message.properties
+        stored = properties.pop("delivery_info", None)
         if not isinstance(stored, dict):
-            stored = {"exchange": "", "routing_key": job.queue}
+            stored = {"exchange": "", "routing_key": record.queue}
         # Only these: a retry takes each item of the route for an option, such as `link`.
-        route["exchange"], route["routing_key"] = stored.get("exchange"), stored.get("routing_key")
-        route["redelivered"] = job.lost > 0 or REDELIVERED_PROPERTY in wire.properties
-        fields = wire.body, job.key, wire.content_type, wire.content_encoding, route
-        super().__init__(*fields, wire.properties, wire.headers, channel=channel)
+        route = {
+            "exchange": stored.get("exchange"),
+            "routing_key": stored.get("routing_key"),
+            "redelivered": record.lost > 0 or REDELIVERED_PROPERTY in properties,
+        }
+        content = message.content_type, message.content_encoding
+        super().__init__(
+            message.body, record.key, *content, route, properties, message.headers, channel=channel
+        )
 
     def decode(self) -> Any:
-        if self.accept is None or self._decoded_cache:
+        if self.accept is None:
             return super().decode()
-        body = codec.loads(self.body, self.content_type, self.content_encoding, self.accept)
-        self._decoded_cache = body
-        return body
+        if self._payload is None:
+            content = self.content_type, self.content_encoding
+            self._payload = codec.loads(self.body, *content, self.accept)
+        return self._payload
 
-    # For consumers other than Celery's own strategy, which reports a full ending instead.
+    payload = property(decode)
+
+    # For kombu consumers other than a Celery worker, which reports a full outcome instead.
+
+    @property
+    def acknowledged(self) -> bool:
+        return self._is_answered
 
     def ack(self, multiple: bool = False) -> None:
-        self._end("ACK", COMPLETED)
+        self._end(Cause.RAN)
 
     def requeue(self) -> None:
-        self._end("REQUEUED", SKIPPED)
+        self._end(Cause.SKIPPED)
 
     def reject(self, requeue: bool = False) -> None:
-        error = attempt_errors.entry(
-            UnreadableMessage("Its consumer rejected it"), self.job.id, None
-        )
-        self._end("REJECTED", SKIPPED if requeue else Ending("refused", error))
+        if requeue:
+            self._end(Cause.SKIPPED)
+        else:
+            self._end(Cause.UNREADABLE, UnreadableMessage("Its consumer rejected it"))
 
-    def _end(self, state: str, ending: Ending) -> None:
-        self._state = state
-        job, outcome = self.job, outcome_of(self.job, ending)
-        tied = Finished(job, outcome, ending.fate, False) if job.ties or job.line else None
-        self.claims.settle(outcome, tied)
+    def _end(self, cause: Cause, error: Exception | None = None) -> None:
+        self._is_answered = True
+        if self._finish:
+            self._finish(self.record, decide(Attempt.of(self.record), cause, error))

@@ -169,7 +169,7 @@ def put(runtime: Runtime, storage: Storage, job: NewJob) -> None:
     buffer, attempt = _current.get(), current_attempt.get()
     is_held = buffer is not None and (buffer.on_commit or buffer.storage)
     if attempt and not is_held and attempt.is_followed_by(job.id):
-        attempt.follow_ups.append(job)
+        attempt.add_follow_up(job)
     elif buffer is not None:
         buffer.add(runtime, storage, job)
     elif duplicates := push(runtime, storage, [job]):

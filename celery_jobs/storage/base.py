@@ -94,6 +94,9 @@ class Storage(ABC):
         """Take back the running jobs whose lease has ended, as `claim` does with `reap`."""
         self.claim(ClaimRequest([_EMPTY_QUEUE], 1, 1, reap=True))
 
+    def maintain(self) -> None:  # noqa: B027
+        """A short step of the storage's own upkeep. Each worker calls it about once a second."""
+
     def watch(self) -> "Watcher | None":
         """A new watcher, which wakes idle workers. With None they poll ten times a second."""
         return None

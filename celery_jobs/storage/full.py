@@ -31,6 +31,8 @@ class FullStorage(Storage):
 
     #: How long a published message can be read.
     MESSAGE_SECONDS = 60
+    #: Whether it can have a memory limit, near which it drops results.
+    drops_results = False
 
     # Finding and changing jobs
 
@@ -89,6 +91,10 @@ class FullStorage(Storage):
 
     @abstractmethod
     def paused(self) -> set[str]: ...
+
+    @abstractmethod
+    def when_a_lease_has_ended(self) -> float | None:
+        """The storage's clock if the lease of some running job has ended, and otherwise None."""
 
     @abstractmethod
     def reap_before(self, instant: float) -> None:

@@ -13,7 +13,7 @@ from celery import Celery
 from celery.canvas import Signature
 
 from celery_jobs import backend, parsing
-from celery_jobs.backend.store import StorageBackend
+from celery_jobs.backend.chords import StorageBackend
 from celery_jobs.definition.arguments.annotations import signature_of
 from celery_jobs.definition.arguments.parameters import Call
 from celery_jobs.queue import JobQueue

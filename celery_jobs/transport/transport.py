@@ -1,6 +1,5 @@
 """The kombu transport behind `jobs+…://` and `jobs://` broker URLs."""
 
-from collections import defaultdict
 from contextlib import suppress
 from functools import cached_property
 from importlib.metadata import version
@@ -11,13 +10,17 @@ from kombu.transport import base
 
 from celery_jobs.broker.runtime_option import runtime_for
 from celery_jobs.errors import ConfigurationError, QueueUnavailable
-from celery_jobs.settings import DEFAULTS
-from celery_jobs.storage import FullStorage, Storage, open_storage
+from celery_jobs.settings import Settings
+from celery_jobs.storage import FullStorage, Storage, open_storage, require_full
 from celery_jobs.storage.sqlite import from_url as open_sqlite
 from celery_jobs.storage.url import mask_url
+from celery_jobs.transport.bindings import SavedBindings
+from celery_jobs.transport.broadcasts import Subscriptions
 from celery_jobs.transport.channel import Channel
 from celery_jobs.worker.claims import Claims
+from celery_jobs.worker.fetcher import Fetcher
 from celery_jobs.worker.poller import Poller
+from celery_jobs.worker.reaper import Reaper
 
 
 class Transport(base.Transport):  # type: ignore[misc]
@@ -34,9 +37,6 @@ class Transport(base.Transport):  # type: ignore[misc]
         self.channels: list[Channel] = []
         #: By name: the exchange's type, and whether it is durable.
         self.exchanges: dict[str, tuple[str, bool]] = {}
-        #: By queue: its (exchange, exchange type, routing key) bindings.
-        self.bindings: defaultdict[str, set[tuple[str, str, str]]] = defaultdict(set)
-        self.cursors: dict[tuple[str, str], str] = {}
         self.transient: set[str] = set()
 
     @cached_property
@@ -47,18 +47,31 @@ class Transport(base.Transport):  # type: ignore[misc]
 
     @cached_property
     def claims(self) -> Claims:
-        if self._runtime:
-            return Claims.configured(self.storage, self._runtime.settings)
-        return Claims(self.storage, DEFAULTS["jobs_lease"], DEFAULTS["jobs_task_failures"])
+        settings = self._runtime.settings if self._runtime else Settings.defaults()
+        return Claims(self.storage, settings)
 
     @cached_property
     def poller(self) -> Poller:
-        return Poller(self.claims)
+        return Poller(self.storage, self.claims.health)
+
+    @cached_property
+    def subscriptions(self) -> Subscriptions | None:
+        """None on a core storage, which has no broadcasts and keeps no bindings."""
+        return Subscriptions(self.storage) if isinstance(self.storage, FullStorage) else None
+
+    @cached_property
+    def saved_bindings(self) -> SavedBindings:
+        return SavedBindings(require_full(self.storage, "A binding"))
+
+    def reap(self) -> None:
+        """For consumers other than a Celery worker, which have no maintenance loop."""
+        with self.claims.health.contact():
+            Reaper(self.storage, self.claims.leases.seconds).reap()
 
     @property
     def implements(self) -> Any:
         # Celery turns remote control on where there is fanout.
-        fanout = ["fanout"] if isinstance(self.storage, FullStorage) else []
+        fanout = ["fanout"] if self.subscriptions else []
         return base.Transport.implements.extend(
             asynchronous=True, exchange_type=frozenset(["direct", "topic", *fanout])
         )
@@ -71,20 +84,21 @@ class Transport(base.Transport):  # type: ignore[misc]
         self.channels.append(Channel(self))
         return self.channels[-1]
 
-    def close_channel(self, channel: Channel) -> None:
-        if channel in self.channels:
-            self.channels.remove(channel)
-        if "pump" in vars(self) and channel in self.poller.sources:
-            self.poller.sources.remove(channel)
+    def forget(self, channel: Channel, fetcher: Fetcher | None) -> None:
+        """For a channel that has closed."""
+        self.channels = [other for other in self.channels if other is not channel]
+        if "poller" in vars(self):
+            sources = self.poller.sources
+            sources[:] = [one for one in sources if one is not channel and one is not fetcher]
 
     def close_connection(self, connection: Any) -> None:
         for channel in list(self.channels):
             channel.close()
         if "claims" in vars(self):
-            self.claims.release()
+            self.claims.give_back_all()
             self.claims.try_flush()
-        if "pump" in vars(self):
-            self.__dict__.pop("pump").close()
+        if "poller" in vars(self):
+            self.__dict__.pop("poller").close()
         if self._runtime is None and "storage" in vars(self):
             self.storage.close()
 

@@ -7,12 +7,13 @@ from celery import signals
 from celery.app import trace
 from celery.exceptions import NotRegistered
 
-from celery_jobs.worker.delivery import Delivery
+from celery_jobs.execution.attempt import Attempt
 
 logger = logging.getLogger("celery.worker.strategy")
 
 
-def is_observed() -> bool:
+def has_receivers() -> bool:
+    """Whether a message's arrival would be logged, or heard by a receiver."""
     return bool(signals.task_received.receivers) or logger.isEnabledFor(logging.INFO)
 
 
@@ -31,15 +32,14 @@ def receipt(consumer: Any, eventer: Any, request: Any) -> None:
         eventer.send("task-received", uuid=request.id, retries=retries, **shown, **fields)
 
 
-def refusal(
-    consumer: Any, eventer: Any, message: Any, delivery: Delivery, error: Exception
-) -> None:
-    if eventer and delivery.id:
-        exception = f"{type(error).__name__}({delivery.name!r})"
-        eventer.send("task-failed", uuid=delivery.id, exception=exception)
+def refusal(consumer: Any, eventer: Any, attempt: Attempt, error: Exception) -> None:
+    message = attempt.message
+    if eventer and attempt.id:
+        exception = f"{type(error).__name__}({attempt.name!r})"
+        eventer.send("task-failed", uuid=attempt.id, exception=exception)
     if isinstance(error, NotRegistered):
         signals.task_unknown.send(
-            sender=consumer, message=message, exc=error, name=delivery.name, id=delivery.id
+            sender=consumer, message=message, exc=error, name=attempt.name, id=attempt.id
         )
     else:
         signals.task_rejected.send(sender=consumer, message=message, exc=error)

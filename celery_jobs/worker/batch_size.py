@@ -1,4 +1,4 @@
-"""Sizes a claim by how quickly the last one's jobs went."""
+"""Sizes a claim by how quickly the jobs of the last one went."""
 
 import time
 
@@ -8,18 +8,21 @@ MAX_CLAIM = 500
 
 
 class BatchSize:
-    def __init__(self) -> None:
-        #: How many jobs the next claim should take.
-        self.size = 1
-        self._jobs, self._since = 0, time.monotonic()
+    def __init__(self, finished: int = 0) -> None:
+        """`finished` is a count of the consumer's jobs that only ever grows."""
+        self._size = 1
+        self.restart(finished)
 
-    def restart(self, jobs: int) -> None:
-        """A claim has been made. `jobs` counts all that have been dealt with so far."""
-        self._jobs, self._since = jobs, time.monotonic()
+    def restart(self, finished: int) -> None:
+        """Measure from now on."""
+        self._finished, self._since = finished, time.monotonic()
 
-    def measure(self, jobs: int) -> None:
-        if jobs > self._jobs:
-            fits = CLAIM_SECONDS * (jobs - self._jobs) / max(time.monotonic() - self._since, 1e-9)
+    def next(self, finished: int) -> int:
+        """How many jobs the next claim should take."""
+        if finished > self._finished:
+            seconds = max(time.monotonic() - self._since, 1e-9)
+            fits = CLAIM_SECONDS * (finished - self._finished) / seconds
             # Growing by steps keeps one quick job from pulling in a crowd of slow ones.
-            self.size = int(max(1, min(fits, self.size * 4, MAX_CLAIM)))
-            self.restart(jobs)
+            self._size = int(max(1, min(fits, self._size * 4, MAX_CLAIM)))
+            self.restart(finished)
+        return self._size

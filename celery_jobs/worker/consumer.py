@@ -1,11 +1,9 @@
-"""Puts the intake in front of Celery's consumer, so that no message is thrown away."""
+"""Celery's consumer, with decoding in front of it, so that no message is thrown away."""
 
 import logging
 import time
-from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
 from typing import Any
 
 from celery.concurrency import solo
@@ -13,19 +11,24 @@ from celery.worker import state
 from celery.worker.consumer import Consumer as CeleryConsumer
 
 from celery_jobs.broker import outages
-from celery_jobs.broker.budget import BesideFeed
+from celery_jobs.broker.budget import SharedBudget
+from celery_jobs.broker.importer import BrokerImporter
+from celery_jobs.broker.plain_task import plain_attempt
 from celery_jobs.errors import ConfigurationError, DecryptionError, QueueUnavailable
-from celery_jobs.execution import authentication, decode
-from celery_jobs.execution.outcome import SKIPPED
-from celery_jobs.execution.stored_message import StoredMessage
-from celery_jobs.job import Job
+from celery_jobs.execution import authentication
+from celery_jobs.execution.attempt import Attempt, Cause
+from celery_jobs.execution.decode import decode, refuse
+from celery_jobs.execution.executor import stopped
 from celery_jobs.runtime import Broker, runtime_of
+from celery_jobs.storage import FullStorage, Record
 from celery_jobs.worker import announce, request, startup
 from celery_jobs.worker.claims import Claims
-from celery_jobs.worker.delivery import BrokerDelivery, Delivery, StoredDelivery
+from celery_jobs.worker.completer import Completer
 from celery_jobs.worker.fetcher import Fetcher
 from celery_jobs.worker.heartbeat import Heartbeat
-from celery_jobs.worker.reception import Reception
+from celery_jobs.worker.maintenance import Maintenance
+from celery_jobs.worker.prefetch import PrefetchBudget
+from celery_jobs.worker.quarantine import Quarantine
 
 logger = logging.getLogger(__name__)
 
@@ -38,6 +41,9 @@ class Consumer(CeleryConsumer):  # type: ignore[misc]
 
     #: None where the app has no storage, which is fine as long as it has no Job.
     fetcher: Fetcher | None = None
+    #: Set beside a stock broker.
+    _shared: SharedBudget | None = None
+    _maintenance: Maintenance | None = None
     _heartbeat: Heartbeat | None = None
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -45,8 +51,8 @@ class Consumer(CeleryConsumer):  # type: ignore[misc]
         self.runtime = runtime_of(self.app)
         self._has_storage = startup.check_storage(self.runtime)
         authentication.guard_gossip(self, self.runtime)
-        self._reception = Reception(self.strategies)
-        #: One for each connection, until its last job has ended.
+        self._quarantine = Quarantine()
+        #: Those of each connection, until its last job has ended.
         self._claims: list[Claims] = []
 
     def start(self) -> None:
@@ -64,92 +70,107 @@ class Consumer(CeleryConsumer):  # type: ignore[misc]
 
     def loop_args(self) -> tuple[Any, ...]:
         """Called once for each connection, just before Celery's loop begins."""
-        args = list(super().loop_args())
-        self.fetcher = self._open_feed()
-        if fetcher := self.fetcher:
-            fetcher.concurrency = self.controller.max_concurrency or self.pool.num_processes
-            # The solo pool could give nothing back while it runs a job.
-            fetcher.reads_ahead = not isinstance(self.pool, solo.TaskPool)
-            fetcher.on_empty = self.runtime.event_publisher.queue_empty
-            self._heartbeat = self._heartbeat or Heartbeat(
-                fetcher.claims.storage, self.hostname, self._describe
-            )
-            fetcher.on_poll = partial(self._beat, fetcher.claims)
-            self._claims = [*(claims for claims in self._claims if claims.open), fetcher.claims]
-        if isinstance(fetcher, BesideFeed):
-            if self.hub:
-                fetcher.poller.attach(self.hub)
-            else:
-                args[1] = fetcher.blocking(args[1])
-        return tuple(args)
-
-    def _open_feed(self) -> Fetcher | None:
+        consumer, connection, *rest = super().loop_args()
         if self.runtime.broker is Broker.STORAGE:
-            kind = getattr(self.pool, "feed_for", lambda _: Fetcher)(self)
-            return self.task_consumer.channel.open_fetcher(kind)  # type: ignore[no-any-return]
-        return BesideFeed(self.runtime, self, self._handle) if self._has_storage else None
+            channel = self.task_consumer.channel
+            self._use(channel.lend_to_worker(), channel.budget)
+            getattr(self.pool, "take_over", lambda *_: None)(self, channel.connection.poller)
+        elif self._has_storage:
+            self._shared = shared = SharedBudget(self.runtime, self, self._receive_plain)
+            self._use(shared.fetcher, shared)
+            connection = shared.run_beside(connection, self.hub)
+        return consumer, connection, *rest
+
+    def _use(self, fetcher: Fetcher, budget: PrefetchBudget) -> None:
+        self.fetcher, claims = fetcher, fetcher.claims
+        self._completer = Completer(self.runtime, claims, self._quarantine)
+        fetcher.deliver, fetcher.on_empty = self._receive, self.runtime.event_publisher.queue_empty
+        budget.concurrency = self.controller.max_concurrency or self.pool.num_processes
+        # The solo pool could give nothing back while it runs a job.
+        budget.reads_ahead = not isinstance(self.pool, solo.TaskPool)
+        self._claims = [*(one for one in self._claims if one.open or one.outcomes), claims]
+        if self._maintenance is None:
+            if isinstance(claims.storage, FullStorage):
+                self._heartbeat = Heartbeat(claims.storage, self.hostname, self._describe)
+            tasks = self.runtime.tasks
+            self._maintenance = Maintenance(lambda: self._claims[-1], tasks, self._heartbeat)
+            self._maintenance.start()
 
     def _describe(self) -> dict[str, Any]:
+        consumer = self.task_consumer
         return {
-            "queues": sorted(self.fetcher.queues) if self.fetcher else [],
+            "queues": sorted(queue.name for queue in list(consumer.queues)) if consumer else [],
             "pool": type(self.pool).__module__.rpartition(".")[2],
             "concurrency": self.pool.num_processes,
             "running": len(state.active_requests),
             "processed": state.all_total_count[0],
         }
 
-    def _beat(self, claims: Claims) -> None:
-        if self._heartbeat:
-            with claims.contact():
-                self._heartbeat.beat()
-
     def create_task_handler(self, *args: Any, **kwargs: Any) -> Callable[[Any], None]:
         self._celery_handler = super().create_task_handler(*args, **kwargs)
-        return self.fetcher.receive if isinstance(self.fetcher, BesideFeed) else self._handle
+        return self._shared.receive if self._shared else self._receive_plain
 
-    def _delivery(self, message: Any) -> Delivery:
-        if isinstance(message, StoredMessage):
-            return StoredDelivery(message.job, message.claims, self.runtime)
-        inbox = self.fetcher.inbox if isinstance(self.fetcher, BesideFeed) else None
-        return BrokerDelivery(message, self.runtime, inbox)
+    # From a claim, or a broker's message, to Celery's strategy
 
-    def _handle(self, message: Any) -> None:
-        delivery = self._delivery(message)
+    def _receive(self, record: Record) -> None:
+        assert self.fetcher
+        attempt = self._completer.attempt_at(record)
         try:
-            if not self._reception.clears(
-                message, delivery, self.fetcher.claimed if self.fetcher else deque()
-            ):
+            if not self._completer.prepare(attempt, self.strategies, self.fetcher.claimed):
                 return
-            if isinstance(delivery, BrokerDelivery) and isinstance(delivery.task, Job):
-                del message.delivery
-                if not delivery.keeper:
-                    raise ConfigurationError(f"{delivery.name} is a Job, and cannot be broadcast")
-                delivery.keeper.adopt(message, delivery.new_job())  # Protocol 1 hid its name.
-            else:
-                self._celery_handler(message)
         except Exception as error:
-            if delivery.accepted:
-                raise
-            self._refuse(message, delivery, error)
+            self._refuse(attempt, error)
+        else:
+            self._pass_to_celery(attempt)
 
-    def _refuse(self, message: Any, delivery: Delivery, error: Exception) -> None:
-        vars(message).pop("delivery", None)
-        if isinstance(delivery, BrokerDelivery) and not delivery.keeper:
+    @property
+    def _importer(self) -> BrokerImporter | None:
+        return self._shared.importer if self._shared else None
+
+    def _receive_plain(self, message: Any) -> None:
+        """A stock broker's message, or a broadcast."""
+        attempt = plain_attempt(message, self.runtime, self._importer)
+        try:
+            decode(attempt, self.strategies)
+            if attempt.is_job and not self._importer:
+                raise ConfigurationError(f"{attempt.name} is a Job, and cannot be broadcast")
+        except Exception as error:
+            self._refuse(attempt, error)
+            return
+        if attempt.is_job and self._importer:  # Protocol 1 has hidden its name until now.
+            self._importer.add_attempt(attempt)
+        else:
+            self._pass_to_celery(attempt)
+
+    def _pass_to_celery(self, attempt: Attempt) -> None:
+        message = attempt.message
+        message.attempt = attempt  # The request takes it from there.
+        try:
+            self._celery_handler(message)
+        except Exception as error:
+            if vars(message).pop("attempt", None) is None:
+                raise
+            self._refuse(attempt, error)
+
+    def _refuse(self, attempt: Attempt, error: Exception) -> None:
+        if attempt.record is None and not self._importer:
             if isinstance(error, DecryptionError):
                 # The broker keeps it until this worker stops, and gives it to one that has the key.
                 logger.error(
-                    "Task %r[%r] is left unacknowledged: %s", delivery.name, delivery.id, error
+                    "Task %r[%r] is left unacknowledged: %s", attempt.name, attempt.id, error
                 )
                 return
-            message.reject_log_error(logger, self.connection_errors)
-        decode.refuse(message, delivery, error)
-        announce.refusal(self, self.event_dispatcher, message, delivery, error)
+            attempt.message.reject_log_error(logger, self.connection_errors)
+        refuse(attempt, error)
+        announce.refusal(self, self.event_dispatcher, attempt, error)
 
     # Celery would log the body and delete the message.
 
     def on_decode_error(self, message: Any, exc: Exception) -> None:
-        if isinstance(message, StoredMessage) or "task" in (message.headers or ()):
-            self._refuse(message, self._delivery(message), exc)
+        if "attempt" in vars(message):
+            raise exc
+        if "task" in (message.headers or ()):
+            self._refuse(plain_attempt(message, self.runtime, self._importer), exc)
         else:  # A control message.
             super().on_decode_error(message, exc)
 
@@ -157,36 +178,39 @@ class Consumer(CeleryConsumer):  # type: ignore[misc]
         raise exc
 
     def on_close(self) -> None:
-        """Celery forgets the jobs that it has not started, so they go back to the storage.
-
-        The prefork pool also forgets those that a child has been sent and has yet to accept. The
-        child would run them all the same, and unheard, so they are made to count as accepted.
-        """
-        unsent = []
-        for one in list(state.reserved_requests):
-            result = one._apply_result and one._apply_result()
-            if self.hub and not getattr(result, "_accepted", True) and one.delivery.job:
-                if getattr(result, "_write_to", None):
-                    result._accepted = True
-                else:
-                    unsent.append(one.delivery)
+        """Celery forgets the jobs that it has not started, so they go back to the storage."""
+        unsent = [one.attempt for one in list(state.reserved_requests) if self._is_unsent(one)]
         super().on_close()
-        for delivery in unsent:
-            delivery.end(SKIPPED)
-        if isinstance(self.fetcher, BesideFeed):
-            self.fetcher.close()
+        for attempt in unsent:
+            attempt.finish(stopped(attempt, Cause.SKIPPED).outcomes)
+        if self._shared:
+            self._shared.close()
         for claims in self._claims:
-            claims.release()
+            claims.give_back_all()
             claims.try_flush()
+
+    def _is_unsent(self, request: Any) -> bool:
+        """Whether the prefork pool has this stored job, and has yet to write it to a child.
+
+        The pool also forgets a job that a child has been sent and has yet to accept. The child
+        would run it all the same, and unheard, so it is made to count as accepted.
+        """
+        result = request._apply_result and request._apply_result()
+        if not (self.hub and request.attempt.record) or getattr(result, "_accepted", True):
+            return False
+        result._accepted = bool(result._write_to)
+        return not result._accepted
 
     def shutdown(self) -> None:
         """The pool has stopped: whatever has no outcome by now will not get one."""
+        if self._maintenance:
+            self._maintenance.stop()
         deadline = time.monotonic() + self.runtime.settings.dispatch_timeout
         for claims in self._claims:
-            claims.release(pinned_too=True)
-            while claims.down and time.monotonic() < deadline:
+            claims.give_back_all(pinned_too=True)
+            while claims.health.is_down and time.monotonic() < deadline:
                 time.sleep(0.05)
-            if not claims.down:
+            if not claims.health.is_down:
                 with suppress(QueueUnavailable):
                     claims.close()
                     if self._heartbeat:

@@ -1,168 +1,163 @@
-"""Keeps a consumer supplied with claimed jobs, within its prefetch count.
-
-While jobs are very quick, it claims a moment's worth ahead of that count, so that one round trip
-serves many. Whatever of those the consumer has no room for in time goes back.
-"""
+"""Decides when to claim, and hands the claimed jobs to a consumer as it has room for them."""
 
 import math
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 
-from celery_jobs.errors import QueueUnavailable
-from celery_jobs.storage import CONTROL_TOPIC, FullStorage, Outcome, Record
+from celery_jobs.errors import Contention, QueueUnavailable
+from celery_jobs.storage import CONTROL_TOPIC, Record
 from celery_jobs.storage.records import CLAIM_BYTES, MAX_PRIORITY
-from celery_jobs.worker.batch_size import CLAIM_SECONDS, BatchSize
-from celery_jobs.worker.poller import Poller
+from celery_jobs.worker.batch_size import CLAIM_SECONDS
+from celery_jobs.worker.claims import Claims
 
-#: Stands in for a prefetch count of 0, which elsewhere means no limit.
-UNLIMITED_PREFETCH = 1000
-#: The solo pool runs a job inside its delivery; the loop gets a turn this often.
+#: Some consumers run a job as it is delivered. The event loop gets a tick this often all the same.
 DELIVERY_SECONDS = 0.01
-#: How long room in the prefetch may stay unused, so that one claim can fill more of it.
-GATHER_SECONDS = 0.05
-AHEAD_SECONDS = 3 * CLAIM_SECONDS
+#: How long a claimed job may wait for room in the consumer before it goes back.
+READ_AHEAD_SECONDS = 3 * CLAIM_SECONDS
+
+
+class Budget:
+    """How many jobs a consumer can take. This one takes none."""
+
+    #: The lowest priority that the next claim may take.
+    min_priority = -MAX_PRIORITY
+
+    def room(self) -> int:
+        """How many jobs it can be handed now."""
+        return 0
+
+    def wanted(self) -> int:
+        """How many jobs to claim now. It may be more than `room`, to save round trips."""
+        return 0
+
+    def is_hungry(self) -> bool:
+        """Whether the end of a job calls for a tick at once."""
+        return False
+
+    def note_claim(self, jobs: list[Record]) -> None:
+        pass
+
+    def note_surplus(self) -> None:
+        """Jobs that were claimed ahead have gone back unused."""
 
 
 class Fetcher:
-    def __init__(self, poller: Poller, deliver: Callable[[Record], None]) -> None:
-        self.poller, self.claims, self._deliver = poller, poller.claims, deliver
+    """A source for a `Poller`. `process()` has no poller, and calls `fetch` itself."""
+
+    def __init__(
+        self,
+        claims: Claims,
+        deliver: Callable[[Record], None] = lambda record: None,
+        wake: Callable[[], None] = lambda: None,
+    ) -> None:
+        """`wake` asks the poller for a tick."""
+        self.claims, self.deliver, self.wake = claims, deliver, wake
+        self.budget = Budget()
+        #: In the order in which they take turns.
         self.queues: deque[str] = deque()
-        self.prefetch = 0
-        #: How many jobs the consumer runs at once, where that is known.
-        self.concurrency: int | None = None
-        self.reads_ahead = False
-        self.batch_size = BatchSize()
-        self.next_turn = math.inf
-        #: Whether the storage may hold a job for this consumer.
-        self.may_have_jobs = True
         #: Claimed, and not yet delivered.
         self.claimed: deque[Record] = deque()
+        self.may_have_jobs = True
+        self.last_claim = 0.0
+        self.next_tick = math.inf
         #: Called with a queue that has run dry, and how many of its jobs have ended since.
         self.on_empty: Callable[[str, int], None] = lambda queue, processed: None
-        #: Called at each poll, for work that needs a regular turn.
-        self.on_poll: Callable[[], None] = lambda: None
-        self._due = math.inf
-        self._reap = True
-        self._last_claim = 0.0
-        self.claims.on_change = self._on_change
-        poller.sources.append(self)
+        self._next_due = math.inf
+        claims.on_change = self._on_change
 
-    def add_queue(self, queue: str) -> None:
-        if queue not in self.queues:
-            self.queues.append(queue)
-        self.may_have_jobs = True
-        self.poller.wake()
+    def set_queues(self, queues: Iterable[str]) -> None:
+        if (names := dict.fromkeys(queues)).keys() != set(self.queues):
+            self.queues, self.may_have_jobs = deque(names), True
+            self.wake()
 
-    @property
-    def budget(self) -> int:
-        return self.prefetch or max(UNLIMITED_PREFETCH, self.concurrency or 0)
+    def fetch(self, limit: int, min_priority: int = -MAX_PRIORITY) -> list[Record]:
+        """Claim up to `limit` jobs."""
+        jobs = self.claims.take(list(self.queues), limit, min_priority)
+        self.last_claim = time.monotonic()
+        if jobs and jobs[-1].queue in self.queues:  # The queue after that one has the next turn.
+            self.queues.rotate(-1 - self.queues.index(jobs[-1].queue))
+        is_cut_short = len(jobs) < limit and sum([len(job.message) for job in jobs]) > CLAIM_BYTES
+        self.may_have_jobs = len(jobs) == limit or is_cut_short
+        return jobs
 
-    def _room(self) -> int:
-        """In the consumer's prefetch."""
-        return self.budget - len(self.claims) + len(self.claimed)
+    def seconds_until_due(self) -> float:
+        with self.claims.health.contact():
+            wait = self.claims.storage.next_due(list(self.queues))
+        return math.inf if wait is None else wait
 
-    def _running_low(self) -> bool:
-        """Whether the pool could run dry if the next claim were put off any longer."""
-        in_hand = len(self.claims) - len(self.claimed)
-        return in_hand <= min(self.budget - 1, (self.concurrency or math.inf) + 1)
-
-    def _on_change(self) -> None:
-        if self._running_low() or time.monotonic() - self._last_claim > GATHER_SECONDS:
-            self.poller.wake()
-
-    def turn(self, news: set[str], poll: bool) -> bool:
-        now = time.monotonic()
-        self._reap |= poll
-        if poll or now >= self._due or not news.isdisjoint(self.queues):
-            self.may_have_jobs, self._due = True, math.inf
-        if not self.claims.down:
-            with suppress(QueueUnavailable):
-                if self.claims.open and (poll or CONTROL_TOPIC in news):
-                    self._note_pauses()
-                self._refill(now)
-                if self.claims.processed and not self.may_have_jobs:
-                    self._report_empty()
-                if poll:
-                    self.on_poll()
+    def tick(self, notified: set[str], is_poll: bool) -> bool:
+        now, claims = time.monotonic(), self.claims
+        if is_poll or now >= self._next_due or not notified.isdisjoint(self.queues):
+            self.may_have_jobs, self._next_due = True, math.inf
+        if not claims.health.is_down:
+            try:
+                if is_poll or CONTROL_TOPIC in notified:
+                    claims.read_marks()
+                self._refill()
+            except Contention:
+                self.wake()
+            except QueueUnavailable:
+                pass
         delivered = self._hand_over(now)
-        self.next_turn = self._due
-        if self.claimed and self._room() > 0:
-            self.poller.wake()
-        elif self.claimed and now < self._last_claim + AHEAD_SECONDS:
-            self.next_turn = min(self._due, self._last_claim + AHEAD_SECONDS)
+        self.next_tick = self._next_due
+        if self.claimed and self.budget.room() > 0:
+            self.wake()
+        elif self.claimed and now < self.last_claim + READ_AHEAD_SECONDS:
+            self.next_tick = min(self._next_due, self.last_claim + READ_AHEAD_SECONDS)
         elif self.claimed:
-            self._give_back()
+            self._give_back_surplus()
         return delivered
 
+    def _on_change(self) -> None:
+        if self.budget.is_hungry():
+            self.wake()
+
+    def _refill(self) -> None:
+        claims, budget = self.claims, self.budget
+        if self.claimed:
+            return
+        is_dry = not (self.may_have_jobs and self.queues)
+        if not is_dry and (limit := budget.wanted()) > 0:
+            self.claimed += (jobs := self.fetch(limit, budget.min_priority))
+            budget.note_claim(jobs)
+            if not self.may_have_jobs:
+                self._next_due = time.monotonic() + self.seconds_until_due()
+        elif not claims.open or (is_dry and claims.outcomes.is_awaited):
+            with suppress(Contention):  # The background thread goes on trying.
+                claims.flush()
+        if claims.processed and not self.may_have_jobs:
+            self._report_empty()
+
     def _hand_over(self, began: float) -> bool:
-        claimed, still_open, room = self.claimed, self.claims.open, self._room()
-        delivered = bool(claimed) and room > 0
+        claimed, still_open = self.claimed, self.claims.open
+        room = self.budget.room() if claimed else 0
+        delivered = room > 0
         while claimed and room > 0:
             if (job := claimed.popleft()).claim in still_open:
                 room -= 1
-                self._deliver(job)
+                self.deliver(job)
             if time.monotonic() - began > DELIVERY_SECONDS:
                 break
         return delivered
 
-    def _give_back(self) -> None:
+    def _give_back_surplus(self) -> None:
         while self.claimed:
-            self.claims.settle(Outcome(self.claimed.popleft().claim, "release"))
-        self.batch_size, self.may_have_jobs = BatchSize(), True
-        self.batch_size.restart(self.claims.closed)
+            self.claims.give_back(self.claimed.popleft())
+        self.may_have_jobs = True
+        self.budget.note_surplus()
         self.claims.try_flush()
-
-    def _note_pauses(self) -> None:
-        if isinstance(storage := self.claims.storage, FullStorage):
-            with self.claims.contact():
-                self.claims.paused = storage.paused()
 
     def _report_empty(self) -> None:
         claims = self.claims
         for queue in claims.processed.keys() - {job.queue for job in list(claims.open.values())}:
-            claims.flush()
+            claims.try_flush()
             self.on_empty(queue, claims.processed.pop(queue))
-
-    def _refill(self, now: float) -> None:
-        room = self._room()
-        ripe = self._running_low() or now - self._last_claim > GATHER_SECONDS
-        if self.may_have_jobs and self.queues and room > 0 and ripe and not self.claimed:
-            self._claim(self._with_read_ahead(room), -MAX_PRIORITY)
-        elif not self.claims.open:
-            self.claims.flush()
-
-    @property
-    def may_read_ahead(self) -> bool:
-        """A prefetch of one job for each slot says that none is to wait in a worker."""
-        return self.reads_ahead and self.budget > (self.concurrency or math.inf)
-
-    def _with_read_ahead(self, room: int) -> int:
-        self.batch_size.measure(self.claims.closed)
-        return max(room, self.batch_size.size) if self.may_read_ahead else room
-
-    def _claim(self, limit: int, min_priority: int) -> list[Record]:
-        self.queues.rotate(-1)
-        queues = list(self.queues)
-        jobs = self.claims.take(queues, limit, min_priority, self._reap)
-        self.claimed.extend(jobs)
-        self._reap, self._last_claim = False, time.monotonic()
-        if self.claims.paused:  # It has given a job, so it has been resumed.
-            self.claims.paused -= {job.queue for job in jobs}
-        if len(jobs) < limit and sum([len(job.message) for job in jobs]) <= CLAIM_BYTES:
-            self.may_have_jobs = False
-            if isinstance(storage := self.claims.storage, FullStorage):
-                with self.claims.contact():
-                    wait = storage.next_due(queues)
-                self._due = math.inf if wait is None else time.monotonic() + wait
-        return jobs
 
     def close(self) -> None:
         """Give back what no pool has been handed."""
         self.queues.clear()
         self.claimed.clear()
-        self.claims.release()
+        self.claims.give_back_all()
         self.claims.try_flush()
-        if self in self.poller.sources:
-            self.poller.sources.remove(self)

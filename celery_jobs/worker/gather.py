@@ -1,15 +1,14 @@
 """Claims the other jobs of a bulk call, in the process that holds the claims."""
 
+import math
 from collections import deque
 from collections.abc import Collection
 from itertools import islice
-from typing import Any
 
 from celery.worker import state
 
-from celery_jobs import timing
 from celery_jobs.errors import QueueUnavailable
-from celery_jobs.execution.outcome import SKIPPED
+from celery_jobs.execution.attempt import Attempt
 from celery_jobs.execution.stored_message import StoredMessage
 from celery_jobs.flow import engine
 from celery_jobs.flow.gate import Gate
@@ -17,160 +16,133 @@ from celery_jobs.flow.names import scope_of, state_key
 from celery_jobs.flow.rule import Refusal, StartRequest
 from celery_jobs.flow.transaction import Transaction, transact
 from celery_jobs.runtime import Runtime
-from celery_jobs.storage import (
-    Change,
-    FullStorage,
-    Outcome,
-    Record,
-    Wake,
-    require_full,
-)
+from celery_jobs.storage import Change, Outcome, Record, Wake, require_full
 from celery_jobs.storage.records import MAX_PRIORITY
-from celery_jobs.worker.delivery import StoredDelivery
+from celery_jobs.worker.claims import Claims
+from celery_jobs.worker.revocation import has_revoked_stamp, reason_to_stop
 
 
-def gate_lines(runtime: Runtime, names: Collection[str], queue: str) -> list[str]:
-    """The lines in which these Jobs wait for their gates. A bulk Job has one for each scope."""
-    lines = {state_key(Gate.kind, name, None, runtime.flow_salt) for name in names}
-    if isinstance(storage := runtime.storage, FullStorage):
-        waiting = storage.pending(queue, ("blocked", "scheduled"))
-        lines |= {job.line for job in waiting if job.line and job.name in names}
-    return sorted(line for line in lines if line.startswith(Gate.kind))
+def gate_wait_queues(runtime: Runtime, names: Collection[str], queue: str) -> list[str]:
+    """The wait queues in which these Jobs wait for their gates. A bulk Job has one per scope."""
+    found = {state_key(Gate.kind, name, None, runtime.flow_salt) for name in names}
+    waiting = require_full(runtime.storage, "A gate").pending(queue, ("blocked", "scheduled"))
+    found |= {job.wait_queue for job in waiting if job.wait_queue and job.name in names}
+    return sorted(name for name in found if name.startswith(Gate.kind))
 
 
-def _gate_line(leader: StoredDelivery) -> str:
-    return state_key(Gate.kind, leader.name, None, leader.runtime.flow_salt, leader.scope)
-
-
-def gather(
-    leader: StoredDelivery, message: Any, nearby: deque[Record], limit: int | None = None
-) -> bool:
-    """Give `leader` its followers. Return False if its gate is shut, and it has gone back to wait.
+def gather(leader: Attempt, claims: Claims, nearby: deque[Record], limit: int | None) -> bool:
+    """Give `leader` its members. Return False if its gate is shut, and it has gone back to wait.
 
     `nearby` holds jobs that are claimed and not yet delivered. The call takes its own kind from
     there, and leaves there any that need a delivery of their own.
     """
-    if is_stopped(leader.job) or may_be_stopped(message.headers):
-        return True
-    job, claims, rules = leader.job, leader.claims, leader.task.flow_rules
-    require_full(claims.storage, f"{job.name}'s bulk option")
-    size = min(rules.bulk_size, limit or rules.bulk_size)
-    hand = [job]
-    try:
-        with claims.contact():
-            hand += _same_kind(leader, nearby, size - 1)
-            leaving = _fill(leader, hand, size)
-    except QueueUnavailable:
-        for one in hand:
-            claims.settle(Outcome(one.claim, "release"))
-        return False
-    for one in leaving:
-        claims.forget(one.claim)
-    claims.fronts.pop(job.claim, None)
-    leader.followers = _followers(
-        leader, [one for one in hand[1:] if one.claim in claims.open], nearby
-    )
-    return leader.is_open
+    assert leader.record
+    if leader.record.started or reason_to_stop(leader, claims):
+        return True  # It ends alone, and takes no other job with it.
+    size = min(leader.rules.bulk_size, limit or leader.rules.bulk_size)
+    return _Gathering(leader, leader.record, claims, size).run(nearby)
 
 
-def _fill(leader: StoredDelivery, hand: list[Record], size: int) -> list[Record]:
-    """Add to `hand`, and return those of it that have been put back in the line."""
-    job, claims = leader.job, leader.claims
-    storage, line = require_full(claims.storage, "bulk"), _gate_line(leader)
-    if job.line != line and len(hand) < size:
-        hand += _from_the_queue(leader, size - len(hand))
-    if job.line and job.line != line:  # The scope headers have changed since it lined up.
-        storage.commit(Change(wakes=[Wake(job.line, job.queue, size)]))
-    opened = float("inf") if leader.forced else _pass_gate(leader, line, hand)
-    if opened is None:
-        return hand
-    taken = storage.claim_wait_queue(line, job.queue, size - len(hand), claims.lease)
-    claims.hold(taken)
-    hand += taken
-    late = [one for one in taken if one.available_at > opened]
-    if late:
-        outcomes = [Outcome(one.claim, "block", wait_queue=line) for one in late]
-        storage.commit(Change(outcomes=outcomes, wakes=[Wake(line, job.queue)]))
-    return late
+class _Gathering:
+    def __init__(self, leader: Attempt, record: Record, claims: Claims, size: int) -> None:
+        self._leader, self._record, self._claims, self._size = leader, record, claims, size
+        self._storage = require_full(claims.storage, f"{record.name}'s bulk option")
+        self._jobs = [record]
 
+    def run(self, nearby: deque[Record]) -> bool:
+        leader, claims = self._leader, self._claims
+        try:
+            with claims.health.contact():
+                salt = leader.runtime.flow_salt
+                self._wait_queue = state_key(Gate.kind, leader.name, None, salt, leader.scope)
+                self._take_from(nearby)
+                blocked = self._fill()
+        except QueueUnavailable:
+            for job in self._jobs:
+                claims.give_back(job)
+            return False
+        for job in blocked:
+            claims.forget(job.claim)
+        leader.members = self._members(nearby)
+        return self._record.claim in claims.open
 
-# Celery's request drops or fails these, and should not take others down with them.
+    def _take_from(self, nearby: deque[Record]) -> None:
+        found = list(islice(filter(self._can_join, nearby), self._size - 1))
+        for job in found:
+            nearby.remove(job)
+        self._jobs += found
 
+    def _fill(self) -> list[Record]:
+        """Claim more jobs, and return those that have been put back in the wait queue."""
+        record, jobs, storage, name = self._record, self._jobs, self._storage, self._wait_queue
+        if record.wait_queue != name and len(jobs) < self._size:
+            self._take_from_the_queue()
+        if record.wait_queue and record.wait_queue != name:  # The scope headers have changed.
+            storage.commit(Change(wakes=[Wake(record.wait_queue, record.queue, self._size)]))
+        opened_at = math.inf if self._leader.is_forced else self._pass_gate()
+        if opened_at is None:
+            return jobs
+        lease = self._claims.leases.seconds
+        taken = storage.claim_wait_queue(name, record.queue, self._size - len(jobs), lease)
+        self._claims.hold(taken)
+        jobs += taken
+        if late := [job for job in taken if job.available_at > opened_at]:
+            outcomes = [Outcome(job.claim, "block", wait_queue=name) for job in late]
+            storage.commit(Change(outcomes=outcomes, wakes=[Wake(name, record.queue)]))
+        return late
 
-def is_stopped(job: Record) -> bool:
-    return job.started or job.cancelled or job.id in state.revoked
-
-
-def may_be_stopped(headers: dict[str, Any]) -> bool:
-    return bool(timing.has_expired(headers) or (state.revoked_stamps and headers.get("stamps")))
-
-
-def _can_join(leader: StoredDelivery, job: Record, line: str) -> bool:
-    """A first sorting, which spares most jobs a look at their message. `bulk.read` decides."""
-    if (job.name, job.queue) != (leader.job.name, leader.job.queue):
-        return False
-    names = leader.runtime.settings.scope_headers
-    return job.line == line or (
-        scope_of(StoredMessage(job, leader.claims).headers, names) == leader.scope
-    )
-
-
-def _same_kind(leader: StoredDelivery, nearby: deque[Record], most: int) -> list[Record]:
-    line = _gate_line(leader)
-    found = list(islice((one for one in nearby if _can_join(leader, one, line)), most))
-    for one in found:
-        nearby.remove(one)
-    return found
-
-
-def _from_the_queue(leader: StoredDelivery, most: int) -> list[Record]:
-    """Jobs whose sender did not know them as bulk ones stand in the queue, not in the line."""
-    claims, line, found = leader.claims, _gate_line(leader), []
-    for other in claims.take([leader.job.queue], most, -MAX_PRIORITY, reap=False):
-        if _can_join(leader, other, line):
-            found.append(other)
-        else:
-            claims.settle(Outcome(other.claim, "release"))
-    return found
-
-
-def _pass_gate(leader: StoredDelivery, line: str, hand: list[Record]) -> float | None:
-    """When the run that they belong to was opened. None after blocking them."""
-    gate, entrant = leader.task.flow_rules.gate, StartRequest(leader.job, {"gate": line})
-    if gate.is_always_open:
-        return float("inf")
-
-    def decide(transaction: Transaction) -> float | None:
-        refusal: Refusal | None = gate.check_group(
-            transaction, entrant, [j.available_at for j in hand]
+    def _can_join(self, job: Record) -> bool:
+        """A first sorting, which spares most jobs a look at their message. Decoding decides."""
+        if (job.name, job.queue) != (self._record.name, self._record.queue):
+            return False
+        names = self._leader.runtime.settings.scope_headers
+        return (
+            job.wait_queue == self._wait_queue
+            or scope_of(StoredMessage(job).headers, names) == self._leader.scope
         )
-        if refusal is None:
-            return float(gate.opened_at(transaction, entrant))
-        engine.block(transaction, hand, line, refusal)
-        return None
 
-    storage = require_full(leader.claims.storage, "A gate")
-    return transact(storage, decide, [f"{line}:{leader.job.queue}"], [job.claim for job in hand])
+    def _take_from_the_queue(self) -> None:
+        """Jobs whose sender did not know them as bulk ones are in no wait queue."""
+        most = self._size - len(self._jobs)
+        for job in self._claims.take([self._record.queue], most, -MAX_PRIORITY):
+            if self._can_join(job):
+                self._jobs.append(job)
+            else:
+                self._claims.give_back(job)
 
+    def _pass_gate(self) -> float | None:
+        """When the run that the jobs belong to was opened. None after blocking them."""
+        gate, jobs, name = self._leader.rules.gate, self._jobs, self._wait_queue
+        if gate.is_always_open:
+            return math.inf
+        request = StartRequest(self._record, {"gate": name})
 
-def _followers(
-    leader: StoredDelivery, jobs: list[Record], nearby: deque[Record]
-) -> list[StoredDelivery]:
-    """Their messages are left for the pool to read, as this process may feed many children."""
-    claims, ids, followers = leader.claims, {leader.id}, []
-    for job in jobs:
-        stamped = state.revoked_stamps and may_be_stopped(StoredMessage(job, claims).headers)
-        if stamped or is_stopped(job):
-            nearby.append(job)
-            continue
-        follower = StoredDelivery(job, claims, leader.runtime)
-        follower.assign(leader.task)
-        if job.id in ids:
-            follower.end(SKIPPED)
-            continue
-        follower.secret = leader.secret
-        ids.add(job.id)
-        claims.riding.add(follower.claim)
-        claims.fronts.pop(follower.claim, None)
-        followers.append(follower)
-    return followers
+        def decide(transaction: Transaction) -> float | None:
+            due = [job.available_at for job in jobs]
+            refusal: Refusal | None = gate.check_group(transaction, request, due)
+            if refusal is None:
+                return float(gate.opened_at(transaction, request))
+            engine.block(transaction, jobs, name, refusal)
+            return None
+
+        names = [f"{name}:{self._record.queue}"]
+        return transact(self._storage, decide, names, [job.claim for job in jobs])
+
+    def _members(self, nearby: deque[Record]) -> list[Attempt]:
+        """Their messages are left for the pool to decode: this process may feed many children."""
+        leader, claims = self._leader, self._claims
+        ids, members = {leader.id}, []
+        for job in self._jobs[1:]:
+            if job.claim not in claims.open:
+                continue
+            is_revoked = state.revoked_stamps and has_revoked_stamp(StoredMessage(job).headers)
+            if job.started or job.cancelled or job.id in state.revoked or is_revoked:
+                nearby.append(job)
+            elif job.id in ids:  # The handler's mapping goes by id.
+                claims.give_back(job)
+            else:
+                ids.add(job.id)
+                claims.members.add(job.claim)
+                members.append(Attempt.of(job, leader.runtime))
+                members[-1].assign(leader.task)
+        return members

@@ -3,11 +3,7 @@
 import fcntl
 from typing import IO
 
-from celery_jobs.execution.outcome import Ending
-from celery_jobs.job import Job
-from celery_jobs.worker.delivery import Delivery, StoredDelivery
-
-WAIT = Ending("skipped", delay=1.0)
+from celery_jobs.execution.attempt import Attempt
 
 
 class Quarantine:
@@ -17,37 +13,36 @@ class Quarantine:
     """
 
     def __init__(self, shared: IO[bytes] | None = None) -> None:
-        """Processes that would die together keep their suspects apart by locking `shared`."""
+        """Processes that would die together keep such jobs apart by locking the file `shared`."""
         self._shared = shared
-        #: Each with whether it is on its last attempt.
-        self._running: list[tuple[StoredDelivery, bool]] = []
+        #: Each with whether it is its job's last attempt.
+        self._running: list[tuple[Attempt, bool]] = []
 
-    def admit(self, delivery: Delivery) -> bool:
-        """Return False after sending the job back to wait."""
-        if not (isinstance(delivery, StoredDelivery) and delivery.job.lost > 1):
+    def admit(self, attempt: Attempt) -> bool:
+        """Whether a job that has been through two deaths may start now."""
+        record = attempt.record
+        if not (record and record.attempts and attempt.is_job) or record.started:
             return True
-        if delivery.job.started or not (delivery.job.attempts and isinstance(delivery.task, Job)):
-            return True
-        last = not delivery.task.retry_rule.allows_after(delivery.job.attempts + 1)
-        self.tidy()
-        if any(last or final for _, final in self._running) or not self._lock(last):
-            delivery.end(WAIT)
+        is_last = not attempt.task.retry_rule.allows_after(record.attempts + 1)
+        self.release_finished()
+        if any(is_last or other_is_last for _, other_is_last in self._running):
             return False
-        self._running.append((delivery, last))
+        if not self._lock(alone=is_last):
+            return False
+        self._running.append((attempt, is_last))
         return True
 
-    def tidy(self) -> None:
+    def release_finished(self) -> None:
         if self._running:
-            self._running = [(other, final) for other, final in self._running if other.is_open]
+            self._running = [pair for pair in self._running if not pair[0].is_finished]
             if self._shared and not self._running:
                 fcntl.lockf(self._shared, fcntl.LOCK_UN)
 
     def _lock(self, alone: bool) -> bool:
         try:
             if self._shared:
-                fcntl.lockf(
-                    self._shared, (fcntl.LOCK_EX if alone else fcntl.LOCK_SH) | fcntl.LOCK_NB
-                )
+                kind = fcntl.LOCK_EX if alone else fcntl.LOCK_SH
+                fcntl.lockf(self._shared, kind | fcntl.LOCK_NB)
         except OSError:
             return False
         return True

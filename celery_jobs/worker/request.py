@@ -1,43 +1,43 @@
-"""Celery's request, extended so that each way for an attempt to end reaches the finishing step."""
+"""Celery's request. It tells Celery's hooks, signals and events how an attempt went.
+
+Under Celery's own pools it also carries the attempt to the pool and back. It decides nothing:
+`execution.outcome` does.
+"""
 
 import logging
-from collections.abc import Callable
-from functools import cache
-from select import PIPE_BUF
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache, partial
 from typing import Any
 
 from billiard.einfo import ExceptionInfo
 from celery import signals
-from celery.exceptions import Reject, Retry, TaskRevokedError, TimeLimitExceeded
+from celery.app.task import Context
+from celery.exceptions import Retry, Terminated, TimeLimitExceeded, WorkerLostError
 from celery.worker import state
 from celery.worker.request import Request as CeleryRequest
 from kombu.utils.imports import symbol_by_name
 
 from celery_jobs import backend
 from celery_jobs.encryption import redaction
-from celery_jobs.execution import bulk
-from celery_jobs.execution.context import call_failed_hook
-from celery_jobs.execution.executor import exception_of, execute
-from celery_jobs.execution.outcome import (
-    COMPLETED,
-    DEFERRED,
-    DROPPED,
-    RELEASED,
-    Ending,
-    after_failure,
-)
-from celery_jobs.job import Job
+from celery_jobs.execution import bulk, hooks, limits
+from celery_jobs.execution.attempt import Attempt, Cause, current_attempt
+from celery_jobs.execution.ending import note_returns
+from celery_jobs.execution.executor import Report, exception_of, execute_in_pool, stopped
+from celery_jobs.execution.outcome import decide
 from celery_jobs.runtime import Runtime
-from celery_jobs.worker.delivery import Delivery, StoredDelivery
-from celery_jobs.worker.order import Order, member_of
+from celery_jobs.storage import Outcome
 
 logger = logging.getLogger(__name__)
+
+_DEATHS = (WorkerLostError, SystemExit, KeyboardInterrupt)
 
 
 def prepare(task: Any, runtime: Runtime) -> None:
     """Make a task ready to be run by this process and its children."""
     task.Request = _extended(symbol_by_name(task.Request))
     backend.protect(task.backend)
+    note_returns(task)
     if runtime.settings.keyring and task.MaxRetriesExceededError.__module__ == "celery.exceptions":
         task.MaxRetriesExceededError = redaction.MaxRetriesExceededError
 
@@ -50,12 +50,25 @@ def _extended(base: Any) -> Any:
     return Request if base is CeleryRequest else type(base.__name__, (base, Request), {})
 
 
+def raised(error: Exception) -> Any:
+    """The `ExceptionInfo` for an error that happened in another process, or in none."""
+    try:
+        raise error
+    except Exception:
+        return ExceptionInfo()
+
+
+def is_cold_shutdown() -> bool:
+    return state.should_terminate is not None and state.should_terminate is not False
+
+
 class Request(CeleryRequest):  # type: ignore[misc]
-    #: How a Job's attempt ends where the pool, not the tracer, has reported it.
-    _crash: Ending | None = None
-    _last_event = ""
     #: Set where another process runs the job and may end it first. Returns whether it has not.
     before_ending: Callable[[], bool] | None = None
+    #: While a Job's crash is being told: its outcome.
+    _crash: Outcome | None = None
+    #: While the outcome is on its way: the acknowledgements that have to wait for it.
+    _answers: list[Callable[[], None]] | None = None
 
     def __init_subclass__(cls) -> None:
         # Celery's strategy makes a subclass whose inlined copy of this method would hide ours.
@@ -63,194 +76,252 @@ class Request(CeleryRequest):  # type: ignore[misc]
             del cls.execute_using_pool
 
     def __init__(self, message: Any, on_ack: Any = None, on_reject: Any = None, **kw: Any) -> None:
-        self.delivery: Delivery = vars(message).pop("delivery")
-        on_ack, on_reject = self.delivery.acknowledgers(on_ack, on_reject)
-        super().__init__(message, on_ack=on_ack, on_reject=on_reject, **kw)
-        if self.delivery.eta:
-            self.request_dict["eta"] = self.delivery.eta
-        if self.delivery.job:
-            self.request_dict["retries"] = self.delivery.job.attempts
-        self.delivery.accepted = True
+        super().__init__(message, on_ack=_ignore, on_reject=_ignore, **kw)
+        self.attempt: Attempt = vars(message).pop("attempt")
+        if record := self.attempt.record:  # Its outcome is its acknowledgement.
+            self.request_dict["retries"] = record.attempts
+            self.request_dict["eta"] = self.attempt.eta or self.request_dict.get("eta")
+        self._ack: Any = _ignore if record else on_ack
+        self._reject: Any = _ignore if record else on_reject
+
+    def acknowledge(self) -> None:
+        if not self.acknowledged:
+            super().acknowledge()
+            self._answer(partial(self._ack, logger, self.connection_errors))
+
+    def reject(self, requeue: bool = False) -> None:
+        if not self.acknowledged:
+            super().reject(requeue)
+            self.attempt.released = requeue
+            self._answer(partial(self._reject, logger, self.connection_errors, requeue))
+
+    def _answer(self, answer: Callable[[], None]) -> None:
+        if self._answers is None:
+            answer()
+        else:
+            self._answers.append(answer)
 
     # Into the pool
 
+    def revoked(self) -> bool:
+        attempt = self.attempt
+        if attempt.record is None:
+            return bool(super().revoked())
+        if attempt.holder and not attempt.is_finished:
+            attempt.holder.before_start(attempt)
+            if attempt.stop:
+                self.finish(stopped(attempt, attempt.stop))
+        return attempt.is_finished
+
     def execute_using_pool(self, pool: Any, **kwargs: Any) -> Any:
-        return super().execute_using_pool(_Handover(self, pool), **kwargs)
+        return super().execute_using_pool(_PoolAdapter(self, pool), **kwargs)
 
     def on_accepted(self, pid: int, time_accepted: float) -> None:
-        self.delivery.note_start()
+        if self.attempt.holder:
+            self.attempt.holder.note_start(self.attempt)
         super().on_accepted(pid, time_accepted)
 
     # Out of the pool
 
-    def _returned(self, report: Any, **_: Any) -> None:
-        # The threads and solo pools pass a BaseException to the callback for success.
-        traced, ending = (report, None) if isinstance(report, ExceptionInfo) else report
-        if isinstance(traced, ExceptionInfo):
-            self._errored(traced)
-        elif traced is None:
-            assert ending
-            if ending.kind == "dropped" and not ending.members:
-                self._announce_revoked(ending.error or "revoked", False, None, False)
-            state.task_ready(self)
-            self._end(ending)
-        elif ending is None:
-            self._tell(self.on_success, traced)
-            self._end(COMPLETED, traced[2])
+    def finish(self, report: Report, **_: Any) -> None:
+        """Tell Celery of the report, and pass its outcomes on."""
+        if isinstance(report, ExceptionInfo):  # From the threads or solo pool.
+            self.finish_crashed(report)
+        elif report.crash:
+            self.finish_crashed(report.crash)
         else:
-            self.delivery.hold()
-            self._tell(self.on_success, traced)
-            exc = exception_of(traced[1]) if traced[0] else None
-            self._end(ending if ending.members else self._by_celerys_rules(ending, exc), traced[2])
+            with self._outcome_first():
+                if report.traced:
+                    self._tell(self.on_success, report.traced)
+                elif report.stop in limits.REVOKED_AS and not self.attempt.is_finished:
+                    self._tell(self._announce_stop, report.stop)
+                state.task_ready(self)
+                self.attempt.finish(report.outcomes)
 
-    def _errored(self, info: Any, tell: Callable[[], None] | None = None) -> None:
-        """A dead child, a time limit, or an error outside the task's own code."""
-        exc, task, delivery = exception_of(info), self.task, self.delivery
-        job = delivery.job if isinstance(task, Job) and not delivery.ended else None
-        counts = bool(job and task.retry_rule.max_crashes and not task.max_exceptions)
-        ending = Ending("failed", delivery.error(exc, info.traceback, unhandled=counts))
-        if state.should_terminate is not None and state.should_terminate is not False:
-            ending = DEFERRED
-        elif job:
-            ending = self._crash = after_failure(task, job, exc, ending.error, counts)
-        delivery.hold()
-        self._tell(tell or (lambda: self.on_failure(info)))
-        ending = self._by_celerys_rules(ending, exc)
-        if job and ending.kind == "failed":
-            spent = job._replace(attempts=job.attempts + 1)
-            call_failed_hook(task, spent, ending.error, exc, self.args, self.kwargs)
-        if job and ending.kind in ("retry", "failed") and isinstance(delivery, StoredDelivery):
-            followers = list(map(member_of, delivery.followers))
-            members = bulk.read(delivery.runtime, followers, delivery.secret, delivery.scope)
-            for one, member in zip(delivery.followers, followers, strict=True):
-                if one.job.key not in members:
-                    line = one.error(exc, "", unhandled=counts)
-                    members[one.job.key] = bulk.fail_member(task, member, exc, line, counts)
-            ending = ending._replace(members=members)
-        self._end(ending)
+    def finish_crashed(self, info: Any, tell: Callable[[], None] | None = None) -> None:
+        """For a dead child, a hard time limit, or an error outside the task's own code."""
+        attempt, error = self.attempt, exception_of(info)
+        tell = tell or partial(self.on_failure, info)
+        with self._outcome_first():
+            if attempt.is_finished:
+                outcomes: Sequence[Outcome] = ()
+            elif is_cold_shutdown() or isinstance(error, Terminated):
+                if not attempt.is_job or isinstance(error, Terminated):
+                    self._tell(tell)
+                cause = Cause.INTERRUPTED if is_cold_shutdown() else Cause.CANCELLED
+                outcomes = stopped(attempt, cause).outcomes
+            elif attempt.is_job:
+                outcomes = self._after_crash_of_job(error, info.traceback, tell)
+            else:  # Celery's rules for the task decide, as it is told.
+                self._tell(tell)
+                outcomes = [decide(attempt, Cause.CRASHED, error, info.traceback)]
+            state.task_ready(self)
+            attempt.finish(outcomes)
 
-    def _timed_out(self, soft: bool, timeout: float) -> None:
-        """Prefork reports a hard limit as an error first. The gevent pool reports it only here."""
-        if soft or self.delivery.ended:
+    def finish_timed_out(self, soft: bool, timeout: float) -> None:
+        """Prefork reports a hard limit as a crash first. The gevent pool reports it only here."""
+        if soft or self.attempt.is_finished:
             self._tell(self.on_timeout, soft, timeout)
-            return
-        try:
-            raise TimeLimitExceeded(timeout)
-        except TimeLimitExceeded:
-            info = ExceptionInfo()
-        is_job = isinstance(self.task, Job)
-        self._errored(info, None if is_job else lambda: self.on_timeout(soft, timeout))
+        else:
+            tell = None if self.attempt.is_job else partial(self.on_timeout, soft, timeout)
+            self.finish_crashed(raised(TimeLimitExceeded(timeout)), tell)
 
-    def _by_celerys_rules(self, ending: Ending, exc: BaseException | None) -> Ending:
-        if self.delivery.requeue:
-            return RELEASED
-        if self._already_revoked:
-            return DROPPED
-        if ending.kind == "failed":
-            # A plain task's retry is a message of its own by now. And Celery 5.7 counts a task as a
-            # success if its result was stored before its process died.
-            retried = isinstance(exc, Retry) or self._last_event == "task-retried"
-            if self._last_event == "task-succeeded" or (retried and not isinstance(self.task, Job)):
-                return COMPLETED
-        return ending
+    def _after_crash_of_job(
+        self, error: BaseException, trace: str, tell: Callable[[], None]
+    ) -> list[Outcome]:
+        attempt = self.attempt
+        outcomes = [outcome := decide(attempt, Cause.CRASHED, error, trace)]
+        self._crash = outcome
+        self._tell(tell)
+        if outcome.reason == "failed":
+            hooks.call_failed(attempt, outcome)
+        bulk.decode_members(attempt)
+        for member in attempt.members:
+            cause = Cause.SKIPPED if member.stop else Cause.CRASHED
+            outcomes.append(bulk.end_member(member, cause, error, ""))
+        return outcomes
+
+    @contextmanager
+    def _outcome_first(self) -> Iterator[None]:
+        """A broker's message is acknowledged only after its failure has been stored."""
+        answers = self._answers = list[Callable[[], None]]()
+        try:
+            yield
+        finally:
+            self._answers = None
+            for answer in answers:
+                answer()
 
     def _tell(self, handler: Callable[..., Any], *args: Any) -> None:
         """Celery's handlers write to the result backend; its trouble must not cost the outcome."""
+        token = current_attempt.set(self.attempt)
         try:
             handler(*args)
         except Exception:
-            state.task_ready(self)
             logger.exception("Reporting the end of %s[%s] failed", self.name, self.id)
+        finally:
+            current_attempt.reset(token)
 
-    def _end(self, ending: Ending, seconds: float | None = None) -> None:
-        if not self.delivery.ended:
-            self.delivery.end(ending, seconds)
+    def on_failure(self, exc_info: Any, *args: Any, **kwargs: Any) -> None:
+        outcome, self._crash = self._crash, None
+        if outcome and outcome.reason in ("retry", "failed"):
+            self._announce_crash(outcome, exc_info)
+            return
+        super().on_failure(exc_info, *args, **kwargs)
+        # The result backend notes on the attempt each failure that Celery records.
+        is_death = isinstance(exception_of(exc_info), _DEATHS)
+        self.attempt.is_recovered = is_death and self.attempt.error is None
 
-    # A Job's crash, as Celery's hooks, signals and events tell it
-
-    def on_failure(self, exc_info: Any, *args: Any, **kwargs: Any) -> Any:
-        crash, self._crash = self._crash, None
-        if crash is None:
-            return super().on_failure(exc_info, *args, **kwargs)
-        exc, task = exception_of(exc_info), self.task
-        if crash.kind != "retry":
-            super().on_failure(exc_info, *args, **kwargs)
-            if self._last_event == "task-failed" and not isinstance(exc, Reject):
-                task.on_failure(exc, self.id, self.args, self.kwargs, exc_info)
-            return None
-        state.task_ready(self)
-        reason = Retry(exc=exc, when=crash.delay)
-        logger.error("Task %s[%s] retry: %s", self.name, self.id, reason)
-        self.send_event("task-retried", exception=repr(exc), traceback=exc_info.traceback)
-        if self.store_errors:
-            task.backend.mark_as_retry(self.id, exc, exc_info.traceback, request=self._context)
-        task.on_retry(exc, self.id, self.args, self.kwargs, exc_info)
-        signals.task_retry.send(sender=task, request=self._context, reason=reason, einfo=exc_info)
-        return None
+    def _announce_crash(self, outcome: Outcome, info: Any) -> None:
+        """Report a Job's crash as Celery's tracer reports an exception."""
+        error, task, call = exception_of(info), self.task, (self.id, self.args, self.kwargs)
+        if not isinstance(error, Exception):  # Whoever reads the result must not exit.
+            error = WorkerLostError(f"Worker exited prematurely: {error!r}.")
+        context = Context({**self.request_dict, **self.attempt.payload[2]})
+        details = {"exception": repr(error), "traceback": info.traceback}
+        if outcome.reason == "retry":
+            reason = Retry(exc=error, when=outcome.delay)
+            logger.error("Task %s[%s] retry: %s", self.name, self.id, reason)
+            self.send_event("task-retried", **details)
+            if self.store_errors:
+                task.backend.mark_as_retry(self.id, error, info.traceback, request=context)
+            task.on_retry(error, *call, info)
+            signals.task_retry.send(sender=task, request=context, reason=reason, einfo=info)
+            return
+        logger.error("Task %s[%s] failed: %r", self.name, self.id, error, exc_info=info.exc_info)
+        self.send_event("task-failed", **details)
+        task.backend.mark_as_failure(
+            self.id, error, request=context, store_result=self.store_errors
+        )
+        task.request_stack.push(context)
+        try:
+            task.on_failure(error, *call, info)
+            signals.task_failure.send(
+                sender=task,
+                task_id=self.id,
+                exception=error,
+                args=self.args,
+                kwargs=self.kwargs,
+                traceback=info.traceback,
+                einfo=info,
+            )
+        finally:
+            task.request_stack.pop()
 
     def on_timeout(self, soft: bool, timeout: float) -> None:
-        # For a Job, on_failure has told it all; Celery would record a second, final failure.
-        if soft or not isinstance(self.task, Job):
+        # For a Job, `on_failure` has told it all; Celery would record a second, final failure.
+        if soft or not self.attempt.is_job:
             super().on_timeout(soft, timeout)
 
     # Revoked, expired, or stopped by a cold shutdown
 
-    def _announce_revoked(self, reason: str, terminated: bool, signum: Any, expired: bool) -> None:
-        self._tell(super()._announce_revoked, reason, terminated, signum, expired)
-        self._already_revoked = True
-        delivery, job = self.delivery, self.delivery.job
-        if expired and delivery.is_job and job and job.attempts and not job.cancelled:
-            # Its errors would go with it, and nobody would learn that its work is undone.
-            exc = TaskRevokedError("It expired while it waited for its next attempt")
-            line = delivery.error(exc, "")
-            call_failed_hook(self.task, job, line, exc, self.args, self.kwargs)
-            self._end(Ending("refused", line))
-        else:
-            self._end(DROPPED)
+    def _announce_stop(self, cause: Cause) -> None:
+        logger.info("Discarding revoked task: %s[%s]", self.name, self.id)
+        self._announce_revoked(limits.REVOKED_AS[cause], False, None, cause is Cause.EXPIRED)
+        attempt, storage = self.attempt, self.attempt.runtime.storage
+        if (
+            attempt.values
+            and attempt.record
+            and storage.find([attempt.id])[-1].key > attempt.record.key
+        ):
+            # The result under this id belongs to the latest job that has it.
+            attempt.values.pop(self.task.backend.get_key_for_task(attempt.id), None)
 
     def terminate(self, *args: Any, **kwargs: Any) -> None:
-        if self.before_ending is None or self.before_ending():
-            super().terminate(*args, **kwargs)
+        self._stop_running(Cause.CANCELLED, partial(super().terminate, *args, **kwargs))
 
     def cancel(self, *args: Any, **kwargs: Any) -> None:
+        self._stop_running(Cause.INTERRUPTED, partial(super().cancel, *args, **kwargs))
+
+    def _stop_running(self, cause: Cause, stop: Callable[[], None]) -> None:
         if self.before_ending and not self.before_ending():
             return
-        super().cancel(*args, **kwargs)
-        if self._already_cancelled:
-            self._end(DEFERRED)
+        has_started = self.time_start  # Or Celery stops it later, once a child has accepted it.
+        token = current_attempt.set(self.attempt)
+        try:
+            stop()
+        except NotImplementedError:  # This pool cannot stop a job.
+            has_started = False
+            raise
+        finally:
+            current_attempt.reset(token)
+            if has_started:
+                self.attempt.finish(stopped(self.attempt, cause).outcomes)
 
     # What monitors see
 
     def send_event(self, type: str, **fields: Any) -> None:
-        self._last_event = type
-        if self.delivery.secret and fields:
+        if self.eventer and self.attempt.secret and fields:
             fields = redaction.redact_event(fields)
         super().send_event(type, **fields)
 
     def info(self, safe: bool = False) -> dict[str, Any]:
-        return dict(super().info(safe or self.delivery.secret))
+        return dict(super().info(safe or self.attempt.secret))
 
 
-class _Handover:
-    """Stands in for the pool, to put `execute` around the tracer and the request after it."""
+def _ignore(*args: Any) -> None:
+    pass
+
+
+class _PoolAdapter:
+    """Stands in for Celery's pool, so that the pool runs the executor and not the bare tracer."""
 
     def __init__(self, request: Request, pool: Any) -> None:
         self._request, self._pool = request, pool
 
     def apply_async(self, trace: Any, args: tuple[Any, ...], **options: Any) -> Any:
         request = self._request
-        options["callback"], options["error_callback"] = request._returned, request._errored
-        options["timeout_callback"] = request._timed_out
-        request.delivery.hand_over()
-        order = Order(request.delivery, trace, request.request_dict)
-        result = self._pool.apply_async(execute, args=(order,), **options)
-        _send_in_one_write(result)
-        return result
+        options["callback"], options["error_callback"] = request.finish, request.finish_crashed
+        options["timeout_callback"] = request.finish_timed_out
+        fields = _Fields(request.request_dict)
+        return self._pool.apply_async(execute_in_pool, args=(request.attempt, fields), **options)
 
 
-def _send_in_one_write(result: Any) -> None:
-    """Prefork writes a job's length and then the job, which wakes the child twice. A pipe takes a
-    short write whole or not at all, so then the first can carry both."""
-    match getattr(result, "_payload", None):
-        case (memoryview() as length, memoryview() as body, int() as size) if size + 4 <= PIPE_BUF:
-            result._payload = b"".join((length, body)), b"", 0
+class _Fields(dict[str, Any]):
+    """The pool logs what it is given, and these hold the task's arguments."""
+
+    def __repr__(self) -> str:
+        return "{...}"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)

@@ -1,36 +1,28 @@
-"""Keeps plain tasks' failures within their limits."""
+"""Keeps the failures of plain tasks, within their limits on number, size and age."""
 
 import logging
-import time
+import threading
 from collections import deque
 from dataclasses import replace
 
-from celery_jobs.storage import (
-    FullStorage,
-    NewJob,
-    Record,
-    Retention,
-    Storage,
-)
+from celery_jobs.errors import QueueUnavailable
+from celery_jobs.storage import NewJob, Record, Retention, Storage
+from celery_jobs.worker.health import StorageHealth
 
 logger = logging.getLogger(__name__)
 
 #: The part of a storage's memory limit that the failures may take.
 CAPACITY_SHARE = 0.05
-#: How often old failures are looked for while no new one comes.
-SWEEP_SECONDS = 10.0
 
 
-class Pruner:
-    def __init__(self, storage: Storage, retention: Retention) -> None:
-        self._storage, self._configured = storage, retention
+class FailureKeeper:
+    def __init__(self, storage: Storage, health: StorageHealth, retention: Retention) -> None:
+        #: The failures of tasks that came over a stock broker, until they are stored.
+        self.waiting: deque[NewJob] = deque()
+        self._storage, self._health, self._configured = storage, health, retention
         #: As configured, but within the storage's memory limit as it was last read.
         self._retention = retention
-        self._next_sweep = 0.0
-        self.is_due = False
-
-    def sweep_if_time(self) -> None:
-        self.is_due |= time.monotonic() >= self._next_sweep
+        self._lock = threading.RLock()
 
     def admits(self, job: NewJob | Record, errors: str) -> bool:
         """False for a failure that could not stay even if it displaced all the others."""
@@ -47,28 +39,50 @@ class Pruner:
             )
         return fits
 
-    def trim(self, failures: deque[NewJob]) -> None:
-        """Drop the oldest of the failures that wait to be stored, until the rest fit."""
-        size = sum([len(job.message) + len(job.errors) for job in failures.copy()])
-        while failures and not self._retention.allows(len(failures), size):
-            oldest = failures.popleft()
-            size -= len(oldest.message) + len(oldest.errors)
+    def add(self, job: NewJob) -> None:
+        if self._configured.jobs:
+            self.waiting.append(job)
 
-    def store(self, failures: list[NewJob]) -> None:
-        self._read_capacity()
-        admitted = deque(job for job in failures if self.admits(job, job.errors))
-        self.trim(admitted)
-        if admitted:
-            self._storage.push(list(admitted))
-            self.is_due = True
+    def trim(self) -> None:
+        """Drop the oldest of the waiting failures until the rest are within the limits."""
+        with self._lock:
+            size = sum([len(job.message) + len(job.errors) for job in self.waiting.copy()])
+            while self.waiting and not self._retention.allows(len(self.waiting), size):
+                oldest = self.waiting.popleft()
+                size -= len(oldest.message) + len(oldest.errors)
+
+    def flush(self) -> None:
+        if not self.waiting:
+            return
+        with self._lock:
+            self._read_capacity()
+            for job in self.waiting.copy():
+                if not self.admits(job, job.errors):
+                    self.waiting.remove(job)
+            self.trim()
+            while self.waiting:
+                self._store(self.waiting[0])
+                self.waiting.popleft()
+        self.prune()
+
+    def _store(self, job: NewJob) -> None:
+        try:
+            with self._health.contact(may_refuse=True):
+                self._storage.push([job])
+        except QueueUnavailable:
+            raise
+        except Exception as error:
+            logger.error("The storage refuses the failure of %s: %s", job.id, type(error))
 
     def prune(self) -> None:
         self._read_capacity()
-        self._storage.prune_failures(self._retention)
-        self.is_due, self._next_sweep = False, time.monotonic() + SWEEP_SECONDS
+        with self._health.contact():
+            self._storage.prune_failures(self._retention)
 
     def _read_capacity(self) -> None:
+        with self._health.contact():
+            capacity = self._storage.capacity()
         most = self._configured.bytes
-        if isinstance(self._storage, FullStorage) and (capacity := self._storage.capacity()):
-            most = min(most, int(capacity * CAPACITY_SHARE))
-        self._retention = replace(self._configured, bytes=most)
+        self._retention = replace(
+            self._configured, bytes=min(most, int(capacity * CAPACITY_SHARE)) if capacity else most
+        )

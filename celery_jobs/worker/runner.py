@@ -7,9 +7,8 @@ import time
 from collections.abc import Iterable
 
 from celery_jobs import parsing
-from celery_jobs.errors import QueueUnavailable
+from celery_jobs.errors import Contention, QueueUnavailable
 from celery_jobs.runtime import Runtime
-from celery_jobs.storage import FullStorage
 from celery_jobs.worker.inline import Inline
 from celery_jobs.worker.poller import Poller
 
@@ -69,14 +68,14 @@ class Runner:
         with self._changed:
             self._paused = False
             self._changed.notify_all()
-        self._ring()
+        self._wake()
 
     def stop(self, timeout: float | None = None) -> bool:
         """Let the current job end, and end the thread. Returns False if `timeout` ran out first."""
         with self._changed:
             self._stopping = True
             self._changed.notify_all()
-        self._ring()
+        self._wake()
         if self._thread and threading.current_thread() is not self._thread:
             self._thread.join(timeout)
         return not (self._thread and self._thread.is_alive())
@@ -87,17 +86,21 @@ class Runner:
     def __exit__(self, *exc_info: object) -> None:
         self.stop()
 
-    def _ring(self) -> None:
+    def _wake(self) -> None:
         if poller := self._poller:
-            self._alarm.rung = True
+            self._alarm.is_woken = True
             poller.wake()
 
     def _work(self, inline: Inline) -> None:
         self._runtime.app.set_current()
-        self._alarm, poller = _Alarm(), Poller(inline.claims, self._poll_interval)
+        self._alarm, poller = (
+            _Alarm(),
+            Poller(inline.claims.storage, inline.claims.health, self._poll_interval),
+        )
         poller.sources.append(self._alarm)
-        self._poller, inline.claims.on_change = poller, poller.wake
-        self._runtime.on_dispatch.append(self._ring)
+        self._poller, inline.claims.health.on_recovery = poller, self._wake
+        inline.maintenance.start()
+        self._runtime.on_dispatch.append(self._wake)
         try:
             with inline:
                 poller.wait(0)  # Begin to watch before the first look.
@@ -105,7 +108,8 @@ class Runner:
         except QueueUnavailable as error:
             logger.error("The runner stopped while the storage was unavailable: %s", error)
         finally:
-            self._runtime.on_dispatch.remove(self._ring)
+            self._runtime.on_dispatch.remove(self._wake)
+            inline.maintenance.stop()
             self._poller = None
             poller.close()
 
@@ -130,12 +134,13 @@ class Runner:
     def _step(self, inline: Inline) -> int | None:
         claims = inline.claims
         try:
-            ran = None if claims.down else inline.step()
+            ran = None if claims.health.is_down else inline.step()
             claims.try_flush()
-            if ran is None and not claims.down and isinstance(claims.storage, FullStorage):
-                wait = claims.storage.next_due(list(inline.queues))
-                self._alarm.next_turn = math.inf if wait is None else time.monotonic() + wait
+            if ran is None and not claims.health.is_down:
+                self._alarm.next_tick = time.monotonic() + inline.fetcher.seconds_until_due()
             return ran
+        except Contention:
+            return 0
         except (SystemExit, KeyboardInterrupt):  # A job's own, and on record as its crash.
             return 1
         except Exception as error:
@@ -152,14 +157,14 @@ class Runner:
 
 
 class _Alarm:
-    """Ends the pump's wait whenever there may be a job."""
+    """Ends the poller's wait whenever there may be a job."""
 
-    rung = False
-    next_turn = math.inf
+    is_woken = False
+    next_tick = math.inf
 
-    def turn(self, news: set[str], poll: bool) -> bool:
-        due = time.monotonic() >= self.next_turn
-        rung, self.rung = self.rung, False
-        if due:
-            self.next_turn = math.inf
-        return bool(rung or news or poll or due)
+    def tick(self, notified: set[str], is_poll: bool) -> bool:
+        is_due = time.monotonic() >= self.next_tick
+        is_woken, self.is_woken = self.is_woken, False
+        if is_due:
+            self.next_tick = math.inf
+        return bool(is_woken or notified or is_poll or is_due)

@@ -7,7 +7,7 @@ from typing import Any
 from celery_jobs.errors import ConfigurationError, QueueUnavailable
 from celery_jobs.job import Job
 from celery_jobs.runtime import Broker, Runtime
-from celery_jobs.storage import FullStorage, require_full
+from celery_jobs.storage import require_full
 
 logger = logging.getLogger(__name__)
 
@@ -45,9 +45,8 @@ def check_storage(runtime: Runtime) -> bool:
 def warn_of_storage(runtime: Runtime, consumer: Any) -> None:
     """Log what `doctor` would say of the storage: now, or once the storage answers."""
     with suppress(ConfigurationError):  # `check_storage` has reported it.
-        if not isinstance(storage := runtime.lasting_storage, FullStorage):
-            return
-        if not (consumer.fetcher and consumer.fetcher.claims.down):
+        storage = runtime.lasting_storage
+        if not (consumer.fetcher and consumer.fetcher.claims.health.is_down):
             with suppress(QueueUnavailable):
                 for warning in storage.warnings():
                     logger.warning("%s", warning)

@@ -35,6 +35,8 @@ class JobsStep(bootsteps.Step):  # type: ignore[misc]
             raise ConfigurationError(
                 "app.backend_cls was replaced after install(app); call install(app) last"
             )
+        for task in runtime.tasks.values():  # Before the pool forks, and builds its tracers.
+            request.prepare(task, runtime)
         if banner := getattr(worker, "startup_info", None):  # An embedded worker has none.
             worker.startup_info = lambda *args, **kwargs: startup.add_to_banner(
                 runtime, banner(*args, **kwargs)

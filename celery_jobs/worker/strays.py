@@ -7,7 +7,7 @@ from itertools import islice
 from celery_jobs.definition.arguments import steps
 from celery_jobs.queued_job import QueuedJob
 from celery_jobs.runtime import Runtime
-from celery_jobs.storage import FullStorage, Outcome, Record
+from celery_jobs.storage import FullStorage, Record
 from celery_jobs.worker.claims import Claims
 
 #: How far down such a queue to look for a job of this app.
@@ -54,12 +54,12 @@ class Strays:
                 return name
         return ""
 
-    def is_one(self, queue: str, name: str) -> bool:
+    def is_stray(self, queue: str, name: str) -> bool:
         return queue in self._queues and name not in self._tasks
 
     def passes_over(self, job: Record) -> bool:
         """Whether this claimed job is not this app's to run, or to fail."""
-        if stray := job.queue in self._queues and self.is_one(job.queue, self._work_in(job)):
+        if stray := job.queue in self._queues and self.is_stray(job.queue, self._work_in(job)):
             self._passed[job.queue].append(job)
         return stray
 
@@ -69,4 +69,4 @@ class Strays:
     def put_back(self) -> None:
         while self._passed:
             for job in self._passed.popitem()[1]:
-                self._claims.settle(Outcome(job.claim, "release"))
+                self._claims.give_back(job)

@@ -326,7 +326,9 @@ def test_so_it_does_on_redis(site, redis_server_url, change):
 def test_a_chord_that_was_stored_without_seals_still_ends(results, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr("celery_jobs.publish.builder.seal_headers", lambda *_: None)
-        patch.setattr("celery_jobs.backend.results.SealedResults._encrypts", lambda *_: False)
+        patch.setattr(
+            "celery_jobs.backend.sealed_results.SealedResults._encrypts", lambda *_: False
+        )
         body = dispatch(chord(group(add.s(1, 1) | add.s(2), echo.s(3)), note.s()))
         replaced = dispatch(chord([echo.s(1), hand_over.s()], note.s()))
     results.jobs.process(100)

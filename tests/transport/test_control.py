@@ -112,9 +112,9 @@ def test_a_broadcast_task_reaches_each_worker(site):
 
 def test_a_dispatch_wakes_a_worker_that_would_not_poll_for_a_long_time(anywhere, pool):
     (anywhere.folder / "sleepy.py").write_text(
-        "from celery_jobs.transport import pump\n"
+        "from celery_jobs.worker import poller\n"
         "from tests.support.shop import app\n"
-        "pump.POLL_SECONDS = pump.UNWATCHED_POLL_SECONDS = 600\n"
+        "poller.POLL_SECONDS = poller.UNWATCHED_POLL_SECONDS = 600\n"
     )
     anywhere.worker(pool=pool, app="sleepy", jobs_lease=6000).ready()
     for label, delay in (("now", 0), ("again", 0), ("soon", 0.5)):

@@ -66,6 +66,8 @@ class PostgresStorage(SQLStorage):
 
     def reap_before(self, instant: float) -> None:
         self._write([("reap", {"instant": instant})])
+
+    def maintain(self) -> None:
         self._look_at_schema()
         self._backfill_step()
 

@@ -47,6 +47,8 @@ SCAN_KEYS = 5000
 
 
 class RedisStorage(RedisListing, RedisValues):
+    drops_results = True
+
     def push(self, jobs: Sequence[NewJob]) -> None:
         payload = Payload()
         request = {
@@ -93,6 +95,10 @@ class RedisStorage(RedisListing, RedisValues):
     def renew(self, claims: Sequence[Claim], lease: float, *, started: bool = False) -> list[Claim]:
         request = {"lease": seconds(lease), "started": started, **claim_lists(claims)}
         return [claims[position] for position in self._send("renew", request, replicated=started)]
+
+    def when_a_lease_has_ended(self) -> float | None:
+        now = self._run("when_a_lease_has_ended")
+        return None if now is None else float(now)
 
     def reap_before(self, instant: float) -> None:
         instant = min(max(instant, 0), MAX_SECONDS)  # JSON has no infinity.

@@ -92,3 +92,6 @@ SELECT name, data FROM {job_state} WHERE key = $key
 
 -- name: needs_backfill
 SELECT backfill_below IS NOT NULL FROM {schema_version}
+
+-- name: when_a_lease_has_ended
+SELECT $now FROM {jobs} WHERE state = 'running' AND deadline < $now LIMIT 1

@@ -164,6 +164,9 @@ class SQLStorage(SQLValues):
     def get(self, id: str) -> Record | None:
         return next(map(to_record, self._read("get", id=id)), None)
 
+    def when_a_lease_has_ended(self) -> float | None:
+        return next((float(now) for (now,) in self._read("when_a_lease_has_ended")), None)
+
     def find(self, ids: Sequence[str]) -> list[Record]:
         return list(map(to_record, self._read("find", ids=list(ids))))
 

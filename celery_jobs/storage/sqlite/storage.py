@@ -80,6 +80,8 @@ class SQLiteStorage(SQLStorage):
     def reap_before(self, instant: float) -> None:
         if self._read("has_ended_lease", instant=instant):
             self._write([("reap", {"instant": instant})])
+
+    def maintain(self) -> None:
         self._check_watchers()
         self._backfill_step()
 

@@ -1,4 +1,4 @@
-"""A child of the pool: it claims jobs, and runs them through the same steps as any worker."""
+"""A child of the pool: it claims jobs for itself, and runs them through the usual steps."""
 
 import gc
 import math
@@ -11,337 +11,265 @@ from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 from billiard.compat import mem_rss
-from billiard.einfo import ExceptionInfo
-from celery.app.trace import fast_trace_task, trace_task_ret
+from billiard.pool import EX_RECYCLE
 from celery.concurrency.prefork import process_destructor, process_initializer
-from celery.exceptions import SoftTimeLimitExceeded, TaskRevokedError, WorkerLostError
+from celery.exceptions import SoftTimeLimitExceeded, WorkerLostError
 from celery.worker import state
 
 from celery_jobs import attempt_errors
+from celery_jobs.definition.retries import is_job
 from celery_jobs.errors import QueueUnavailable
-from celery_jobs.execution import decode, executor
-from celery_jobs.execution.outcome import COMPLETED
-from celery_jobs.execution.request_stack import NO_HEADERS
-from celery_jobs.execution.stored_message import StoredMessage
-from celery_jobs.job import Job
-from celery_jobs.message import usual_headers
+from celery_jobs.execution.attempt import Attempt
+from celery_jobs.execution.decode import refuse
 from celery_jobs.runtime import Runtime
-from celery_jobs.storage import Claim, Outcome, Record
-from celery_jobs.storage.records import MAX_PRIORITY
+from celery_jobs.storage import Claim, Record
 from celery_jobs.worker import announce
+from celery_jobs.worker.batch_size import BatchSize
 from celery_jobs.worker.claims import Claims
-from celery_jobs.worker.delivery import StoredDelivery
-from celery_jobs.worker.fetcher import Fetcher
-from celery_jobs.worker.inline import ThisThread, make_request
-from celery_jobs.worker.order import plan_for
+from celery_jobs.worker.completer import Completer
+from celery_jobs.worker.fetcher import Budget, Fetcher
+from celery_jobs.worker.in_place import InPlace
+from celery_jobs.worker.outcome_buffer import Finished
 from celery_jobs.worker.poller import Poller
-from celery_jobs.worker.pool import slots as status
-from celery_jobs.worker.pool.slots import SlotTable
+from celery_jobs.worker.pool.slots import SLOTS, SlotTable
 from celery_jobs.worker.quarantine import Quarantine
-from celery_jobs.worker.reception import Reception
-from celery_jobs.worker.request import Request
 
 REPORT_SECONDS = 0.2
-RECYCLE = 155
-_CELERYS_HEADERS = {*usual_headers(""), "task", "origin", "ignore_result"}
+
+
+class Orders(NamedTuple):
+    """What the main process tells a child."""
+
+    queues: list[str]
+    #: Whether to send task events.
+    events: bool
+    revoked_stamps: dict[str, Any]
+    #: The ids that have been revoked since the last orders.
+    revoked: Sequence[str] = ()
+    stop: bool = False
 
 
 class SharedClaims(Claims):
-    """Mirrors the claims on the board."""
+    """Mirrors the claims and their outcomes in the slot table."""
 
-    board: SlotTable
-    #: The slot of the job that is being received, and may be gathering others.
+    slots: SlotTable
+    #: The slot of the job that is being prepared, and may be claiming members.
     leader = -1
 
     def hold(self, jobs: Sequence[Record]) -> None:
-        self.board.add([job.claim for job in jobs], self.leader)
+        self.slots.add([job.claim for job in jobs], self.leader)
         super().hold(jobs)
 
-    def forget(self, claim: Claim) -> None:
-        super().forget(claim)
-        self.board.remove([claim])
+    def _buffer(self, finished: Finished) -> None:
+        is_shared = self.slots.finish(finished.outcome)
+        super()._buffer(finished)
+        if not is_shared:
+            self.try_flush()
 
-    def _stored(self, outcomes: list[Outcome]) -> None:
-        super()._stored(outcomes)
-        self.board.remove([outcome.claim for outcome in outcomes])
+    def _drop(self, claims: list[Claim]) -> None:
+        super()._drop(claims)
+        self.slots.remove(claims)
 
 
-class Child(Fetcher):
-    def __init__(
-        self, runtime: Runtime, consumer: Any, board: SlotTable, pipe: Any, limits: tuple[Any, Any]
-    ) -> None:
-        settings = runtime.settings
-        claims = SharedClaims.configured(runtime.lasting_storage, settings)
-        claims.board, self._shared = board, claims
-        super().__init__(Poller(claims), self._take_on)
-        claims.on_change = self._on_change
-        self.on_empty = runtime.event_publisher.queue_empty
-        self._runtime, self._consumer, self._board, self._pipe = runtime, consumer, board, pipe
+class Child(Budget):
+    def __init__(self, runtime: Runtime, consumer: Any, slots: SlotTable, pipe: Any) -> None:
+        self._runtime, self._consumer, self._slots, self._pipe = runtime, consumer, slots, pipe
+        self._claims = claims = SharedClaims(runtime.lasting_storage, runtime.settings)
+        claims.slots = slots
+        self._poller = Poller(claims.storage, claims.health)
+        self._poller.sources.append(self)
+        self._fetcher = Fetcher(claims, self._take_on, self._poller.wake)
+        self._fetcher.budget, self._fetcher.on_empty = self, runtime.event_publisher.queue_empty
         self._quarantine = Quarantine(consumer.pool.quarantine_lock)
-        self._reception = Reception(runtime.tasks, self._quarantine)
-        self._trace = fast_trace_task if runtime.app.use_fast_trace_task else trace_task_ret
-        self._jobs_left, self._max_kilobytes = limits[0] or math.inf, limits[1]
-        self._ran = 0
+        self._completer = Completer(runtime, claims, self._quarantine)
+        self._in_place = InPlace(consumer.hostname, consumer)
+        self._jobs_left = consumer.pool.options.get("maxtasksperchild") or math.inf
+        self._max_kilobytes = consumer.pool.options.get("max_memory_per_child")
+        self._batch_size, self._started = BatchSize(), 0
+        #: The slot of the sync job that runs, or ran last.
         self._slot = -1
-        self._eventer: Any = None
+        #: Async jobs wait on these threads. `_awaiting` has their slots.
         self._threads: ThreadPoolExecutor | None = None
         self._awaiting: set[int] = set()
-        #: Whether it takes no job until those have ended, as one has to run alone.
-        self._clearing = False
+        #: Whether it takes no job until those have ended, because one has to run alone.
+        self._is_clearing = False
         self._counts: Counter[str] = Counter()
-        self._reported = 0.0
+        self._reported = self.next_tick = 0.0
         self._main_thread = threading.get_ident()
         self.exit_code: int | None = None
 
     # The loop
 
     def serve(self) -> int:
-        self.poller.listen(self._pipe.fileno(), self._obey)
-        self._obey()
+        self._poller.listen(self._pipe.fileno(), self._read_orders)
+        self._read_orders()
         while self.exit_code is None:
-            self.poller.wait(REPORT_SECONDS if self._counts else 1.0)
+            self._poller.wait(REPORT_SECONDS if self._counts else 1.0)
             if self._counts and time.monotonic() - self._reported > REPORT_SECONDS:
                 self._report()
-        self.claimed.clear()
         if self._threads:
             self._threads.shutdown()
         self._report()
-        with suppress(QueueUnavailable):  # The main process then settles what the board shows.
-            self.claims.close()
-        self.poller.close()
+        with suppress(QueueUnavailable):  # The main process then stores what the table shows.
+            self._claims.close()
+        self._poller.close()
         return self.exit_code
+
+    def tick(self, notified: set[str], is_poll: bool) -> bool:
+        delivered = self._fetcher.tick(notified, is_poll)
+        self._quarantine.release_finished()
+        self.next_tick = 0.0 if delivered else self._fetcher.next_tick
+        return delivered or self.exit_code is not None
 
     def _report(self) -> None:
         counts, self._counts, self._reported = self._counts, Counter(), time.monotonic()
         with suppress(OSError):
             self._pipe.send(counts)
 
-    def _obey(self) -> None:
+    def _read_orders(self) -> None:
         try:
             while self._pipe.poll():
-                self._apply(**self._pipe.recv())
+                self._obey(self._pipe.recv())
         except (EOFError, OSError):
             self.exit_code = 0
 
-    def _apply(self, queues: list[str], events: bool, stamps: dict[str, Any], stop: bool) -> None:
-        self.queues.clear()
-        self.queues += queues
-        self.may_have_jobs = True
-        state.revoked_stamps.update(stamps)
-        if events != bool(self._eventer):
+    def _obey(self, orders: Orders) -> None:
+        self._fetcher.set_queues(orders.queues)
+        state.revoked_stamps.update(orders.revoked_stamps)
+        state.revoked.update(list(orders.revoked))
+        if orders.events != bool(self._in_place.eventer):
             app, hostname = self._runtime.app, self._consumer.hostname
-            self._eventer = events and app.events.Dispatcher(app.connection_for_write(), hostname)
-        if stop:
+            self._in_place.eventer = (
+                app.events.Dispatcher(app.connection_for_write(), hostname)
+                if orders.events
+                else None
+            )
+        if orders.stop:
             self.exit_code = 0
 
-    def _on_change(self) -> None:
-        if threading.get_ident() != self._main_thread:
-            self.poller.wake()
+    # Its budget
 
-    def _refill(self, now: float) -> None:
-        if self.claimed:
-            return
-        self.batch_size.measure(self._ran)
-        limit = min(self.batch_size.size, self._jobs_left)
-        self._clearing &= bool(self._awaiting)
+    def room(self) -> int:
+        return SLOTS  # It runs each job as it is delivered, or gives it back.
+
+    def wanted(self) -> int:
+        limit = min(self._batch_size.next(self._started), self._jobs_left)
+        self._is_clearing &= bool(self._awaiting)
         if self._awaiting:
-            room = self._runtime.settings.async_concurrency - len(self._awaiting)
-            limit = 0 if self._clearing else min(limit, room)
-        if self.may_have_jobs and self.queues and limit > 0 and self.exit_code is None:
-            self._claim(int(limit), -MAX_PRIORITY)
-            self.batch_size.restart(self._ran)
-        else:
-            self.claims.flush()
+            limit = min(limit, self._async_room())
+        return int(limit) if self.exit_code is None else 0
 
-    def turn(self, news: set[str], poll: bool) -> bool:
-        delivered = super().turn(news, poll)
-        self._quarantine.tidy()
-        if delivered:
-            self.next_turn = 0.0
-        return delivered or self.exit_code is not None
+    def _async_room(self) -> int:
+        most = self._runtime.settings.async_concurrency
+        return 0 if self._is_clearing else most - len(self._awaiting)
+
+    def is_hungry(self) -> bool:
+        return threading.get_ident() != self._main_thread  # The loop ticks after each delivery.
+
+    def note_claim(self, jobs: list[Record]) -> None:
+        self._batch_size.restart(self._started)
 
     # One job
 
-    def _take_on(self, job: Record) -> None:
-        claims, board = self.claims, self._board
-        slot = board.slots[job.claim]
-        full = self._awaiting and not self._has_room_beside(job)
-        if self.exit_code is not None or self._jobs_left <= 0 or full:
-            claims.settle(Outcome(job.claim, "release"))
-            self.may_have_jobs = True
-            return
-        if not board.start(slot):
-            claims.forget(job.claim)
-            self.may_have_jobs = True
-            return
-        self._ran += 1
-        message = StoredMessage(job, claims)
-        delivery = StoredDelivery(message.job, message.claims, self._runtime)
-        self._shared.leader = slot
+    def _take_on(self, record: Record) -> None:
+        claim = record.claim
+        slot = self._slots.slots[claim]
+        if self._awaiting:
+            self._is_clearing |= _runs_alone(self._runtime.tasks.get(record.name), record)
+        if self.exit_code is not None or (self._awaiting and self._async_room() <= 0):
+            self._claims.give_back(record)
+            self._fetcher.may_have_jobs = True
+        elif not self._slots.start(slot):
+            self._claims.forget(claim)
+            self._fetcher.may_have_jobs = True
+        elif attempt := self._prepare(record, slot):
+            self._start(attempt, record, slot)
+
+    def _prepare(self, record: Record, slot: int) -> Attempt | None:
+        self._started += 1
+        attempt, self._claims.leader = self._completer.attempt_at(record), slot
         try:
-            runs = self._reception.clears(message, delivery, self.claimed)
+            if not self._completer.prepare(attempt, self._runtime.tasks, self._fetcher.claimed):
+                return None
         except Exception as error:
-            board.stop(slot, status.ENDED)
-            decode.refuse(message, delivery, error)
-            announce.refusal(self._consumer, self._eventer, message, delivery, error)
-            return
+            self._end(slot)
+            refuse(attempt, error)
+            announce.refusal(self._consumer, self._in_place.eventer, attempt, error)
+            return None
         finally:
-            self._shared.leader = -1
-        if not runs:
-            if job.claim in board.slots:
-                board.stop(slot, status.ENDED)
-            return
-        if delivery.followers:
-            self._seat(delivery, slot)
-        self._counts[job.name] += 1
+            self._claims.leader = -1
+        if attempt.members:
+            attempt.members = [one for one in attempt.members if self._join(one, slot)]
+        return attempt
+
+    def _join(self, member: Attempt, leader: int) -> bool:
+        assert member.record
+        if not (is_ours := self._slots.join(member.record.claim, leader)):
+            self._claims.forget(member.record.claim)
+        return is_ours
+
+    def _start(self, attempt: Attempt, record: Record, slot: int) -> None:
+        self._counts[record.name] += 1
         self._jobs_left -= 1
-        if delivery.is_job and delivery.task.is_async and not _runs_alone(delivery.task, job):
-            self._threads = self._threads or ThreadPoolExecutor(
-                self._runtime.settings.async_concurrency
-            )
+        if attempt.is_job and attempt.task.is_async and not _runs_alone(attempt.task, record):
+            most = self._runtime.settings.async_concurrency
+            self._threads = self._threads or ThreadPoolExecutor(most)
             self._awaiting.add(slot)
-            self._threads.submit(self._run_on_a_thread, message, delivery, slot)
+            self._threads.submit(self._run_on_a_thread, attempt, slot)
         else:
             self._slot = slot
-            self._run(message, delivery, slot)
+            self._run(attempt, slot)
         if self._jobs_left <= 0 or (self._max_kilobytes and mem_rss() > self._max_kilobytes):
-            self.exit_code = RECYCLE
+            self.exit_code = EX_RECYCLE
 
-    def _has_room_beside(self, job: Record) -> bool:
-        """Beside the async jobs that are running."""
-        self._clearing |= _runs_alone(self._runtime.tasks.get(job.name), job)
-        return not self._clearing and len(self._awaiting) < self._runtime.settings.async_concurrency
-
-    def _seat(self, leader: StoredDelivery, slot: int) -> None:
-        seated = [one for one in leader.followers if self._board.ride(one.job.claim, slot)]
-        if len(seated) < len(leader.followers):
-            for one in set(leader.followers).difference(seated):
-                self.claims.forget(one.job.claim)
-        leader.followers = seated
-
-    def _run_on_a_thread(self, message: Any, delivery: StoredDelivery, slot: int) -> None:
+    def _run_on_a_thread(self, attempt: Attempt, slot: int) -> None:
         try:
-            self._run(message, delivery, slot)
-        except (SystemExit, KeyboardInterrupt):
-            self.exit_code = 1
+            self._run(attempt, slot)
         finally:
             self._awaiting.discard(slot)
-            self.poller.wake()
+            self._poller.wake()
 
-    def _run(self, message: Any, delivery: StoredDelivery, slot: int) -> None:
-        headers, task = message.headers, delivery.task
-        if (
-            self._eventer
-            or announce.is_observed()
-            or task.Request is not Request
-            or headers.get("expires")
-            or headers.get("stamps")
-            or "task" not in headers
-        ):
-            self._run_with_request(message, delivery, slot)
-            return
-        # Nothing can tell that there is no request object, unless the job ends badly.
-        route, properties = message.delivery_info, message.properties
-        route["priority"] = properties.get("priority")
-        request = {
-            **headers,
-            "eta": delivery.eta,
-            "properties": properties,
-            "reply_to": properties.get("reply_to"),
-            "correlation_id": properties.get("correlation_id"),
-            "delivery_info": route,
-        }
-        if delivery.is_job and headers.keys() <= _CELERYS_HEADERS:
-            request["headers"] = NO_HEADERS
-        delivery.note_start()
+    def _run(self, attempt: Attempt, slot: int) -> None:
         try:
-            report = executor.run(self._runtime, plan_for(delivery, self._trace, request))
-        except BaseException as error:
-            self._leave(slot, status.ENDED)
-            self._request(message, delivery)._errored(ExceptionInfo())
-            self.exit_code = 1 if isinstance(error, SystemExit | KeyboardInterrupt) else None
-            return
-        traced, ending = report
-        if ending is None and type(traced) is tuple:
-            simple = not delivery.rules  # Others may be waiting for what it holds.
-            self._leave(slot, status.COMPLETED if simple else status.ENDED)
-            del message.delivery
-            delivery.end(COMPLETED, traced[2])
-            if simple:
-                return
-        else:
-            self._leave(slot, status.ENDED)
-            self._request(message, delivery)._returned(report)
-        self.claims.try_flush()  # The board cannot say how it ended, should this child die now.
-
-    def _request(self, message: Any, delivery: StoredDelivery) -> Any:
-        return make_request(
-            message, delivery, self._consumer.hostname, eventer=self._eventer or None
-        )
-
-    def _run_with_request(self, message: Any, delivery: StoredDelivery, slot: int) -> None:
-        try:
-            request = self._request(message, delivery)
-        except Exception as error:
-            self._leave(slot, status.ENDED)
-            decode.refuse(message, delivery, error)
-            return
-        announce.receipt(self._consumer, self._eventer, request)
-        try:
-            request.execute_using_pool(_Supervised(lambda: self._leave(slot, status.ENDED)))
-        except TaskRevokedError:
-            self._leave(slot, status.ENDED)
+            self._in_place.run(attempt, partial(self._end, slot))
         except (SystemExit, KeyboardInterrupt):
             self.exit_code = 1
-        self.claims.try_flush()
+        if attempt.rules:  # Other jobs may be waiting for what it holds.
+            self._claims.try_flush()
 
-    def _leave(self, slot: int, to: int) -> None:
-        if not self._board.stop(slot, to):
+    def _end(self, slot: int) -> None:
+        if not self._slots.end(slot):
             os._exit(1)  # The main process has ended this job, and its signal is on the way.
 
     def on_soft_limit(self, number: int, frame: Any) -> None:
-        if self._board.is_overdue(self._slot):  # Or the job ended as the signal was sent.
+        if self._slots.is_overdue(self._slot):  # Or the job ended as the signal was sent.
             raise SoftTimeLimitExceeded
 
 
-def _runs_alone(task: Any, job: Record) -> bool:
-    """Whether the death of this child, over some other job, could put it among the failed jobs.
+def _runs_alone(task: Any, record: Record) -> bool:
+    """True if a neighbour's crash could use up this job's last attempt.
 
     One that has been through no crash is left to fail on its last attempt beside others, or a
     service that is down would have every job run alone.
     """
-    if not isinstance(task, Job):
+    if not is_job(task):
         return task is not None and not task.acks_late
-    if task.retry_rule.allows_after(job.attempts + 1):
+    if task.retry_rule.allows_after(record.attempts + 1):
         return False
-    return not job.attempts or WorkerLostError.__name__ in attempt_errors.last(job.errors)[:40]
+    last_error = attempt_errors.last(record.errors)
+    return not record.attempts or WorkerLostError.__name__ in last_error[:40]
 
 
-class _Supervised(ThisThread):
-    def __init__(self, leave: Any) -> None:
-        self._leave = leave
-
-    def apply_async(self, target: Any, args: Any, *rest: Any, **callbacks: Any) -> None:
-        def work(order: Any) -> Any:
-            try:
-                return target(order)
-            finally:
-                self._leave()
-
-        super().apply_async(work, args, *rest, **callbacks)
-
-
-def main(
-    runtime: Runtime, consumer: Any, board: SlotTable, pipe: Any, limits: tuple[Any, Any]
-) -> None:
+def main(runtime: Runtime, consumer: Any, slots: SlotTable, pipe: Any) -> None:
     process_initializer(runtime.app, consumer.hostname)
-    for name in ("SIGQUIT", "SIGTERM"):
-        signal.signal(getattr(signal, name), signal.SIG_DFL)
+    for number in (signal.SIGQUIT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_DFL)
     gc.freeze()  # Each full collection would walk all of the app that it was forked with.
-    child = Child(runtime, consumer, board, pipe, limits)
+    child = Child(runtime, consumer, slots, pipe)
     signal.signal(signal.SIGUSR1, child.on_soft_limit)
     code = child.serve()
     process_destructor(os.getpid(), code)

@@ -1,7 +1,7 @@
 """A child's claims and what it is doing with each, in memory that it shares with the main process.
 
-Writing here costs a job under a microsecond. It is how the main process renews leases, finds a slow
-job, and knows what a dead child was running.
+Writing here costs a job about a microsecond. It is how the main process renews leases, finds a slow
+job, and knows what a dead child was running and had finished.
 """
 
 import mmap
@@ -12,15 +12,33 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from celery_jobs.errors import ConfigurationError
-from celery_jobs.storage import Claim
+import msgspec
 
-FREE, CLAIMED, RUNNING, COMPLETED, ENDED, TAKEN, DOOMED, RIDING = range(8)
+from celery_jobs.errors import ConfigurationError
+from celery_jobs.storage import Claim, Outcome
+
+FREE = 0
+CLAIMED = 1
+#: It is a member of another job's bulk call.
+MEMBER = 2
+RUNNING = 3
+#: Its code has ended, and the main process may no longer kill the child over it.
+ENDED = 4
+#: Its outcome is in the table, and waits to be stored.
+FINISHED = 5
+#: The main process has given it back, or stored its outcome.
+TAKEN = 6
+#: The main process is about to kill the child over it.
+KILLED = 7
 
 SLOTS = 32_768
 TOKEN_BYTES = 40
-#: The claim's key, the slot of the job that it rides with, and its token.
+OUTCOME_BYTES = 4 * 1024 * 1024
+#: The claim's key, the slot of the bulk call that it is a member of, and its token.
 _CLAIM = struct.Struct(f"qq{TOKEN_BYTES}p")
+_USED, _OVERDUE = range(2)
+
+_encode, _decode = msgspec.msgpack.encode, msgspec.msgpack.Decoder(Outcome).decode
 
 
 class Entry(NamedTuple):
@@ -28,26 +46,30 @@ class Entry(NamedTuple):
     status: int
     claim: Claim
     leader: int
-    #: When it was claimed or, once it runs, when it started. By the monotonic clock.
+    #: When it got its status, by the monotonic clock.
     since: float
 
 
-class SlotTable:
-    """CLAIMED → RUNNING → COMPLETED (which anyone can store) or ENDED → FREE once stored.
+def _shared(size: int, kind: str) -> "memoryview[int]":
+    return memoryview(mmap.mmap(-1, size * 8)).cast(kind)  # type: ignore[call-overload, no-any-return]
 
-    The main process turns CLAIMED to TAKEN when it gives the job back, and RUNNING to DOOMED when
-    it is about to kill the child. The lock guards those moves against the child's own.
-    """
+
+class SlotTable:
+    """A lock guards the main process's moves, to TAKEN and KILLED, against the child's own."""
 
     def __init__(self) -> None:
         self._status = mmap.mmap(-1, SLOTS)
         self._claims = mmap.mmap(-1, SLOTS * _CLAIM.size)
         self._since = memoryview(mmap.mmap(-1, SLOTS * 8)).cast("d")
-        #: The slots in use so far, and the slot whose soft time limit has passed, plus one.
-        self._numbers = memoryview(mmap.mmap(-1, 16)).cast("q")
-        # The C object itself: the Python around it would take as long as all the rest of a move.
-        self._lock = vars(multiprocessing.get_context("fork").Lock())["_semlock"]
+        #: The outcomes, one after the other, and where each slot's begins and ends.
+        self._outcomes = mmap.mmap(-1, OUTCOME_BYTES)
+        self._outcome_starts, self._outcome_ends = _shared(SLOTS, "q"), _shared(SLOTS, "q")
+        #: The slots used so far, and the slot whose soft time limit has passed, plus one.
+        self._numbers = _shared(2, "q")
+        lock = multiprocessing.get_context("fork").Lock()
+        self._acquire, self._release = lock.acquire, lock.release
         self._free: list[int] = []
+        self._next_outcome = 0
         self.slots: dict[Claim, int] = {}
 
     # In the child
@@ -57,41 +79,66 @@ class SlotTable:
         now, free = time.monotonic(), self._free
         for claim in claims:
             slot = free.pop() if free else self._new_slot()
-            _CLAIM.pack_into(self._claims, slot * _CLAIM.size, claim[0], leader, claim[1].encode())
-            self._since[slot], self._status[slot] = now, CLAIMED if leader < 0 else RIDING
+            self._write_claim(slot, claim, leader)
+            self._since[slot], self._status[slot] = now, CLAIMED if leader < 0 else MEMBER
             self.slots[claim] = slot
 
+    def _write_claim(self, slot: int, claim: Claim, leader: int) -> None:
+        _CLAIM.pack_into(self._claims, slot * _CLAIM.size, claim.key, leader, claim.token.encode())
+
     def _new_slot(self) -> int:
-        slot = self._numbers[0]
+        slot = self._numbers[_USED]
         if slot == SLOTS:
             raise ConfigurationError(f"A child of the pool cannot hold more than {SLOTS} claims")
-        self._numbers[0] = slot + 1
+        self._numbers[_USED] = slot + 1
         return slot
 
     def start(self, slot: int) -> bool:
         """False if the main process has given the job back."""
-        with self._lock:
-            if self._status[slot] == TAKEN:
-                return False
-            self._since[slot], self._status[slot] = time.monotonic(), RUNNING
-            return True
+        return self._advance(slot, RUNNING, unless=TAKEN)
 
-    def ride(self, claim: Claim, leader: int) -> bool:
+    def join(self, claim: Claim, leader: int) -> bool:
+        """Make the job a member of a bulk call. False as for `start`."""
         slot = self.slots[claim]
-        with self._lock:
-            if self._status[slot] == TAKEN:
-                return False
-            _CLAIM.pack_into(self._claims, slot * _CLAIM.size, claim[0], leader, claim[1].encode())
-            self._status[slot] = RIDING
-            return True
+        if is_ours := self._advance(slot, MEMBER, unless=TAKEN):
+            self._write_claim(slot, claim, leader)
+        return is_ours
 
-    def stop(self, slot: int, status: int) -> bool:
+    def end(self, slot: int) -> bool:
         """False if the main process is killing this child over the job."""
-        with self._lock:
-            if self._status[slot] == DOOMED:
+        return self._advance(slot, ENDED, unless=KILLED)
+
+    def _advance(self, slot: int, status: int, unless: int) -> bool:
+        self._acquire()
+        try:
+            if self._status[slot] == unless:
                 return False
-            self._status[slot] = status
+            self._since[slot], self._status[slot] = time.monotonic(), status
             return True
+        finally:
+            self._release()
+
+    def finish(self, outcome: Outcome) -> bool:
+        """Keep the outcome, for the main process to store if need be. False if it does not fit."""
+        if (slot := self.slots.get(outcome.claim)) is None:
+            return True
+        data = _encode(outcome)
+        self._acquire()
+        try:
+            if self._next_outcome + len(data) > OUTCOME_BYTES // 16 and not self._has_finished():
+                self._next_outcome = 0
+            start, end = self._next_outcome, self._next_outcome + len(data)
+            if end > OUTCOME_BYTES:
+                return False
+            self._outcomes[start:end], self._next_outcome = data, end
+            self._outcome_starts[slot], self._outcome_ends[slot] = start, end
+            self._since[slot], self._status[slot] = time.monotonic(), FINISHED
+            return True
+        finally:
+            self._release()
+
+    def _has_finished(self) -> bool:
+        return self._status.find(bytes([FINISHED]), 0, self._numbers[_USED]) >= 0
 
     def remove(self, claims: list[Claim]) -> None:
         for claim in claims:
@@ -100,13 +147,13 @@ class SlotTable:
                 self._free.append(slot)
 
     def is_overdue(self, slot: int) -> bool:
-        return self._numbers[1] == slot + 1 and self._status[slot] in (RUNNING, DOOMED)
+        return self._numbers[_OVERDUE] == slot + 1 and self._status[slot] in (RUNNING, KILLED)
 
     # In the main process
 
     def entries(self, *statuses: int) -> list[Entry]:
         """Read without the lock, so an entry may be out of date, or torn. `move` finds out."""
-        found, used = [], self._status[: self._numbers[0]]
+        found, used = [], self._status[: self._numbers[_USED]]
         for status in statuses:
             slot = used.find(status)
             while slot >= 0:
@@ -116,26 +163,35 @@ class SlotTable:
 
     def _entry(self, slot: int, status: int) -> Entry:
         key, leader, token = _CLAIM.unpack_from(self._claims, slot * _CLAIM.size)
-        return Entry(
-            slot, status, Claim(key, token.decode(errors="replace")), leader, self._since[slot]
-        )
+        claim = Claim(key, token.decode(errors="replace"))
+        return Entry(slot, status, claim, leader, self._since[slot])
 
     def move(self, entries: list[Entry], status: int) -> list[Entry]:
         """Change those that are still as they were read, and return them."""
-        with self._try_lock() as locked:
-            same = [e for e in entries if locked and self._entry(e.slot, self._status[e.slot]) == e]
+        with self._try_lock() as is_locked:
+            same = self._unchanged(entries) if is_locked else []
             for entry in same:
                 self._status[entry.slot] = status
             return same
 
+    def outcomes(self, entries: list[Entry], is_dead: bool) -> list[Outcome]:
+        """The outcomes of those FINISHED entries that are still as they were read."""
+        with self._try_lock() as is_locked:
+            slots = [entry.slot for entry in self._unchanged(entries) if is_locked or is_dead]
+            starts, ends = self._outcome_starts, self._outcome_ends
+            return [_decode(self._outcomes[starts[slot] : ends[slot]]) for slot in slots]
+
+    def _unchanged(self, entries: list[Entry]) -> list[Entry]:
+        return [one for one in entries if self._entry(one.slot, self._status[one.slot]) == one]
+
     def mark_overdue(self, slot: int) -> None:
-        self._numbers[1] = slot + 1
+        self._numbers[_OVERDUE] = slot + 1
 
     @contextmanager
     def _try_lock(self) -> Iterator[bool]:
-        locked = self._lock.acquire(True, 0.05)  # The child may have died or frozen with it.
+        is_locked = self._acquire(True, 0.05)  # The child may have died or frozen with it.
         try:
-            yield locked
+            yield is_locked
         finally:
-            if locked:
-                self._lock.release()
+            if is_locked:
+                self._release()

@@ -63,6 +63,9 @@ for i, key in ipairs(request.keys) do
 end
 return lost
 
+-- name: when_a_lease_has_ended
+return #call('ZRANGEBYSCORE', P .. 'running', '-inf', '(' .. at(0), 'LIMIT', 0, 1) > 0 and at(0)
+
 -- name: reap
 -- uses: lists claims push values finish
 allow_when_full()

@@ -1,0 +1,144 @@
+"""Holds the attempts of claimed jobs: clears each to start, and has its outcome stored."""
+
+import logging
+from collections import deque
+from collections.abc import Container, Sequence
+from contextlib import suppress
+from typing import Any
+
+from celery.app.task import Context
+
+from celery_jobs import attempt_errors, events
+from celery_jobs.definition.retries import is_job
+from celery_jobs.execution.attempt import Attempt, Cause
+from celery_jobs.execution.decode import decode, record_failure
+from celery_jobs.execution.outcome import conclude, decide, with_writes
+from celery_jobs.message import Message
+from celery_jobs.runtime import Runtime
+from celery_jobs.storage import NewJob, Outcome, Record
+from celery_jobs.worker.claims import Claims
+from celery_jobs.worker.gather import gather
+from celery_jobs.worker.outcome_buffer import Finished
+from celery_jobs.worker.quarantine import Quarantine
+from celery_jobs.worker.revocation import reason_to_stop
+
+logger = logging.getLogger(__name__)
+
+QUARANTINE_SECONDS = 1.0
+
+
+class Completer:
+    def __init__(
+        self, runtime: Runtime, claims: Claims, quarantine: Quarantine | None = None
+    ) -> None:
+        self._runtime, self._claims = runtime, claims
+        self._quarantine = quarantine or Quarantine()
+        claims.on_stored, claims.outcomes.on_refused = self._announce, self._fail_unstorable
+
+    def attempt_at(self, record: Record) -> Attempt:
+        return Attempt.of(record, self._runtime, self)
+
+    def prepare(
+        self,
+        attempt: Attempt,
+        known: Container[str],
+        nearby: deque[Record],
+        limit: int | None = None,
+    ) -> bool:
+        """Return whether the job is to run now. Raises the reason if it can never run as it is.
+
+        A bulk Job takes up to `limit` members, first from the undelivered jobs in `nearby`.
+        """
+        decode(attempt, known)
+        assert attempt.record
+        if attempt.record.lost > 1 and not self._quarantine.admit(attempt):
+            attempt.finish([decide(attempt, Cause.SKIPPED)._replace(delay=QUARANTINE_SECONDS)])
+            return False
+        return not attempt.is_bulk or gather(attempt, self._claims, nearby, limit)
+
+    # What an attempt asks of its holder
+
+    def before_start(self, attempt: Attempt) -> None:
+        claims = self._claims
+        assert attempt.record
+        is_doubtful = claims.leases.is_doubtful(attempt.record.claim)
+        for one in (attempt, *attempt.members):
+            assert one.record
+            claims.pinned.add(one.record.claim)
+            one.stop = one.stop or reason_to_stop(one, claims)
+            one.records_start = is_doubtful or _start_goes_on_record(one, one.record)
+
+    def note_start(self, attempt: Attempt) -> None:
+        # A plain task that is acknowledged early is never run twice; if its worker dies, it fails.
+        if attempt.record and not attempt.task.acks_late:
+            self._claims.record_start_soon(attempt.record.claim)
+
+    def finish(self, attempt: Attempt, outcomes: Sequence[Outcome]) -> None:
+        claims, is_on_record = self._claims, False
+        for one, outcome in zip((attempt, *attempt.members), outcomes, strict=True):
+            record, reason = one.record, outcome.reason
+            assert record
+            if reason == "blocked":
+                claims.forget(record.claim)
+                continue
+            if reason == "released" and not one.is_job:
+                outcome = outcome._replace(replacement=_marked_as_redelivered(record))
+            is_on_record |= one.records_start and reason != "interrupted"
+            claims.finish(
+                record, with_writes(one, outcome), bool(one.rules and one.rules.takes_locks)
+            )
+        if is_on_record:  # If this process died now, a job that has ended would count as crashed.
+            claims.try_flush()
+
+    # After the write
+
+    def _announce(self, stored: Sequence[Finished]) -> None:
+        publisher = self._runtime.event_publisher
+        if stored and (publisher.wants(events.job_completed) or publisher.wants(events.job_failed)):
+            for outcome, record, _ in stored:
+                if record:
+                    self._send_event(record, outcome)
+
+    def _send_event(self, record: Record, outcome: Outcome) -> None:
+        publisher, task = self._runtime.event_publisher, self._runtime.tasks.get(record.name)
+        fields: dict[str, Any] = {"id": record.id, "name": record.name, "queue": record.queue}
+        if outcome.reason == "completed":
+            signal, fields["duration_ms"] = events.job_completed, round(outcome.seconds * 1000, 3)
+        elif outcome.reason in ("retry", "failed", "refused"):
+            signal, fields["error"] = events.job_failed, attempt_errors.last(outcome.errors)
+            fields |= {"will_retry": outcome.reason == "retry", "attempts": outcome.attempts}
+        else:
+            return
+        if (task is None or is_job(task)) and publisher.wants(signal):
+            publisher.send(
+                signal, task, lambda: {**fields, "pending": publisher.pending(record.queue)}
+            )
+
+    def _fail_unstorable(self, record: Record, error: Exception) -> Outcome:
+        """The storage has refused the job's outcome, its result or a follow-up."""
+        logger.error(
+            "The storage refuses the outcome of %s[%s], which fails", record.name, record.id
+        )
+        attempt = Attempt.of(record, self._runtime)
+        attempt.secret = bool(self._runtime.settings.keyring)
+        with suppress(Exception):
+            decode(attempt, self._runtime.tasks)
+        if attempt.payload:
+            fields = {**attempt.message.headers, **attempt.payload[2], "id": record.id}
+            record_failure(attempt, error, Context(fields, delivery_info={}))
+        return with_writes(attempt, conclude(attempt, Cause.UNSTORABLE, error, trace=""))
+
+
+def _start_goes_on_record(attempt: Attempt, record: Record) -> bool:
+    """A write before every start would halve the speed. So the first time that a job's worker
+    dies, nobody knows whether the job had begun, and it spends no attempt. From then on its starts
+    are recorded, as are all those of a Job that may start only once."""
+    if record.lost:
+        return attempt.is_job or attempt.runs_once
+    return attempt.is_job and attempt.runs_once
+
+
+def _marked_as_redelivered(record: Record) -> NewJob:
+    """As a broker would mark a task that has been put back."""
+    message = Message.unpack(record.message).redelivered().pack()
+    return NewJob(record.id, record.name, record.queue, record.priority, message)

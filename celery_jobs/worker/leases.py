@@ -1,0 +1,71 @@
+"""Renews the leases of the jobs that this process has claimed.
+
+A thread does nothing else, because a job, a shutdown or a slow write can each stop the others.
+"""
+
+import logging
+import time
+from collections.abc import Container, Iterable
+
+from celery_jobs.errors import QueueUnavailable
+from celery_jobs.storage import Claim, Storage
+from celery_jobs.worker.health import StorageHealth
+from celery_jobs.worker.ticker import Ticker
+
+logger = logging.getLogger(__name__)
+
+RETRY_SECONDS = 0.1
+
+
+class LeaseKeeper:
+    def __init__(
+        self, storage: Storage, health: StorageHealth, seconds: float, unfinished: Container[Claim]
+    ) -> None:
+        """`unfinished` has the claims that have no outcome yet."""
+        self.seconds = seconds
+        #: A claim stays here until its outcome is stored.
+        self.held: set[Claim] = set()
+        self._storage, self._health, self._unfinished = storage, health, unfinished
+        self._lost: set[Claim] = set()
+        self._renewed = time.monotonic()
+        self._ticker = Ticker("jobs-leases", self._renew_if_due, lambda: bool(self.held))
+
+    def add(self, claims: Iterable[Claim]) -> None:
+        if not self.held:
+            self._renewed = time.monotonic()
+        self.held.update(claims)
+
+    def remove(self, claims: list[Claim]) -> None:
+        self.held.difference_update(claims)
+        self._lost.difference_update(claims)
+
+    def keep_renewing(self) -> None:
+        """Start the thread, unless it runs already. Jobs that end at once never need it."""
+        if self.held:
+            self._ticker.start(0.0)
+
+    def is_doubtful(self, claim: Claim) -> bool:
+        """Whether the job may be another worker's by now."""
+        return claim in self._lost or time.monotonic() - self._renewed > self.seconds
+
+    def _renew_if_due(self) -> float:
+        wait = self._renewed + self.seconds / 4 - time.monotonic()
+        if wait > 0 or not self.held:
+            return max(wait, RETRY_SECONDS)
+        asked = time.monotonic()
+        try:
+            with self._health.contact():
+                lost = self._storage.renew(list(self.held), self.seconds)
+        except QueueUnavailable:
+            return RETRY_SECONDS
+        self._renewed = asked
+        if running := [claim for claim in lost if claim in self._unfinished]:
+            logger.warning(
+                "%d lease(s) ran out, and other workers may run those jobs", len(running)
+            )
+            self._lost.update(running)
+        self.held.difference_update(lost)
+        return 0.0
+
+    def close(self) -> None:
+        self._ticker.stop()
