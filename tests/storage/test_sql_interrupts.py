@@ -50,7 +50,8 @@ def interrupt_at(line, error, call, where):
     try:
         call()
     except BaseException as caught:
-        assert caught is error
+        if caught is not error:
+            raise
         return True
     finally:
         sys.settrace(before)

@@ -2,15 +2,17 @@
 
 import os
 import sqlite3
+import sys
 import time
 from collections import Counter
 from contextlib import closing
 
+import psutil
 import pytest
 
 from celery_jobs import ConfigurationError, QueueUnavailable, dispatch
 from celery_jobs.storage import ClaimRequest, Outcome, open_storage
-from celery_jobs.testing.helpers import claim, job
+from celery_jobs.testing.helpers import claim, ids, job
 from tests.support.shop import Act, add
 
 PRODUCE = """
@@ -154,3 +156,29 @@ def test_claiming_and_ending_a_large_encrypted_job_does_not_write_it_again(tmp_p
         [claimed] = claim(storage)
         storage.finish([Outcome(claimed.claim, "complete")])
         assert (tmp_path / "jobs.db-wal").stat().st_size < 100_000
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux counts reads from its cache")
+def test_counting_and_finding_read_no_large_message(sqlite, opened):
+    storage = opened(sqlite.url)
+    storage.push([job(id, state="blocked", line="a", message=bytes(3 * 10**6)) for id in "ab"])
+    storage.finish([Outcome(claim(storage)[0].claim, "block", wait_queue="a")])
+    storage.close()
+    before = psutil.Process().io_counters().read_chars
+    _, heads = storage.blocked_heads(None, 9)
+    assert (storage.count(), len(storage.queue_counts())) == (2, 1)
+    assert (ids(heads), ids(storage.find(["b"])), claim(storage)) == (["a"], ["b"], [])
+    assert psutil.Process().io_counters().read_chars - before < 500_000
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux counts writes to its cache")
+def test_deleting_a_large_job_makes_no_copy_of_it(sqlite, opened):
+    """A trigger that can fail would make SQLite keep each freed page in an undo log."""
+    storage = opened(sqlite.url)
+    storage.push([job("large", message=b"x" * 2 * 10**6)])
+    [record] = claim(storage)
+    process = psutil.Process()
+    sqlite.run("PRAGMA wal_checkpoint(TRUNCATE)")
+    before = process.io_counters().write_chars
+    storage.finish([Outcome(record.claim, "complete")])
+    assert process.io_counters().write_chars - before < 3 * 10**6

@@ -85,7 +85,7 @@ class Database:
             self._set(connection, "synchronous", "FULL" if durable else "NORMAL")
             connection.execute("BEGIN IMMEDIATE")
             result = work(connection)
-            connection.commit()
+            connection.execute("COMMIT")  # Unlike `commit()`, this statement is cached.
             return result
 
         return self.read(transaction)

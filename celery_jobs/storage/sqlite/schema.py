@@ -14,8 +14,6 @@ _PRAGMAS = (
     "foreign_keys = ON",
     "fullfsync = ON",  # Without it, macOS syncs no further than the drive's cache.
     "journal_size_limit = 67108864",
-    # A trigger makes each statement keep an undo log, which would go to a temporary file.
-    "temp_store = MEMORY",
 )
 
 

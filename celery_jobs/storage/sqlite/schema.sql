@@ -98,8 +98,10 @@ WHEN old.key > (SELECT retired_key FROM celery_jobs_schema)
     OR EXISTS (SELECT 1 FROM celery_jobs_state WHERE key = old.key)
 BEGIN
     DELETE FROM celery_jobs_state WHERE key = old.key;
-    UPDATE celery_jobs_schema
-    SET retired_key = max(retired_key, old.key, coalesce((SELECT max(key) FROM celery_jobs), 0));
+    -- Nothing here can fail, or each DELETE would copy the pages that it frees to an undo log.
+    UPDATE OR IGNORE celery_jobs_schema
+    SET retired_key = coalesce((SELECT max(key) FROM celery_jobs WHERE key > old.key), old.key)
+    WHERE retired_key < old.key;
 END;
 
 -- A sender that knows only schema 1 gives neither a key nor a batch.

@@ -4,6 +4,7 @@ import json
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from sqlite3 import Connection, Cursor
 from types import SimpleNamespace
 from typing import Any
@@ -25,6 +26,8 @@ from celery_jobs.storage.sql.interrupts import with_cleanup
 from celery_jobs.storage.sql.queries import Conflict, Written, to_record
 from celery_jobs.storage.sql.values import value_statements
 
+#: Jobs with messages up to this size need no padding, and are inserted this many at a time.
+SMALL_BYTES, CHUNK_JOBS = 4000, 20
 #: SQLite plans without statistics here, and would take any index that starts with `state`.
 _INDEXES = {
     "jobs_by_id": "id",
@@ -49,6 +52,9 @@ _NAMES: dict[str, object] = {
     "cancel_topic": f"CASE WHEN token IS NULL THEN queue ELSE '{CONTROL_TOPIC}' END",
     # A claim changes the state, and sets the token and the deadline.
     "claim_bytes": len("running") - len("ready") + len(new_token()) + 8,
+    "small_bytes": SMALL_BYTES,
+    "job_fields": ", ".join(NewJob._fields),
+    "chunk_rows": ", ".join([f"({', '.join('?' * len(NewJob._fields))})"] * CHUNK_JOBS),
     # A `NewJob` is bound as the tuple that it is, followed by the time.
     "job": SimpleNamespace(**{f: f"?{n}" for n, f in enumerate((*NewJob._fields, "now"), 1)}),
 }
@@ -86,7 +92,13 @@ class Transaction:
         return Written(len(rows) or cursor.rowcount, rows)
 
     def push(self, jobs: Sequence[NewJob]) -> None:
-        self._db.executemany(SQL["push"], [(*job, self._now) for job in jobs])
+        singles = len(jobs)
+        if singles > CHUNK_JOBS and max([len(job.message) for job in jobs]) <= SMALL_BYTES:
+            singles = (singles - 1) % CHUNK_JOBS + 1
+        self._db.executemany(SQL["push"], [(*job, self._now) for job in jobs[:singles]])
+        for start in range(singles, len(jobs), CHUNK_JOBS):
+            fields = chain.from_iterable(jobs[start : start + CHUNK_JOBS])
+            self._db.execute(SQL["push_chunk"], (*fields, self._now))
         self._topics.update([job.queue for job in jobs if job.state != "failed"])
         if sizes := [len(job.message) + len(job.errors) for job in jobs if job.prunable]:
             self.run("add_usage", {"jobs": len(sizes), "bytes": sum(sizes)})

@@ -13,8 +13,21 @@ INSERT INTO celery_jobs (
     {job.now}, {job.now} + {job.delay},
     CASE {job.state} WHEN 'scheduled' THEN {job.now} + {job.delay} END,
     CASE {job.state} WHEN 'failed' THEN {job.now} END,
-    CASE WHEN length({job.message}) > 4000 THEN zeroblob({claim_bytes}) END
+    CASE WHEN length({job.message}) > {small_bytes} THEN zeroblob({claim_bytes}) END
 )
+
+-- name: push_chunk
+-- For small jobs, after `push` has stored one. The table's trigger makes each statement keep an
+-- undo log, so many rows share one.
+WITH new ({job_fields}) AS (VALUES {chunk_rows}), clock (now) AS (VALUES (?))
+INSERT INTO celery_jobs (
+    id, name, queue, priority, message, state, attempts, errors, prunable, error, line, ties,
+    scope, batch, created_at, available_at, deadline, failed_at
+)
+SELECT id, name, queue, priority, message, state, attempts, errors, prunable, error, line, ties,
+       scope, batch, now, now + delay, CASE state WHEN 'scheduled' THEN now + delay END,
+       CASE state WHEN 'failed' THEN now END
+FROM clock CROSS JOIN new
 
 -- name: has_work
 SELECT $reap AND EXISTS (SELECT 1 FROM celery_jobs WHERE state = 'running' AND deadline < $now)
