@@ -15,6 +15,8 @@ from celery_jobs import interruption
 JSON = "application/json"
 to_json = kombu_json.JSONEncoder(separators=(",", ":")).encode
 _with_types = json.JSONDecoder(object_hook=kombu_json.object_hook).decode
+_encode, _decode = msgspec.json.Encoder().encode, msgspec.json.Decoder().decode
+#: kombu has no public way to tell whether an app has registered a "json" of its own.
 _encoders, _decoders = serialization.registry._encoders, serialization.registry._decoders
 
 
@@ -22,18 +24,23 @@ def from_json(data: bytes | str) -> Any:
     """msgspec is several times faster, but knows neither kombu's types nor NaN."""
     if isinstance(data, bytes) and b"__type__" not in data:
         try:
-            return msgspec.json.decode(data)
+            return _decode(data)
         except msgspec.DecodeError:
             pass
     return _with_types(data if isinstance(data, str) else str(data, "utf-8"))
 
 
-def plain_json(value: Any) -> bytes | None:
-    """The same for writing. Whatever msgspec would change does not read back as it was."""
+def plain_json(value: Any, is_plain: bool = False) -> bytes | None:
+    """Write with msgspec, or return None if that would not read back as it was.
+
+    With `is_plain`, the caller knows that it holds only JSON's own types, which saves the check.
+    """
     try:
+        if is_plain:
+            return _encode(value)
         marshal.dumps(value)  # It refuses subclasses, whose own `items()` msgspec would not call.
-        data = msgspec.json.encode(value)
-        return data if msgspec.json.decode(data) == value else None
+        data = _encode(value)
+        return data if _decode(data) == value else None
     except Exception as error:
         interruption.reraise(error)
         return None

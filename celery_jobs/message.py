@@ -7,7 +7,7 @@ places where the id stands, and each header that is as `usual_headers` has it.
 """
 
 from collections.abc import Set
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Protocol
 
 import msgspec
 from kombu.exceptions import EncodeError
@@ -80,14 +80,21 @@ def unusual_headers(headers: dict[str, Any], id: str) -> dict[str, Any]:
     }
 
 
-def headers_to_seal(unusual: dict[str, Any]) -> str:
+def headers_to_seal(unusual: dict[str, Any], is_plain: bool = False) -> str:
     """As JSON, the copy of a message's unusual headers that goes inside its ciphertext."""
     if not UNSEALED.isdisjoint(unusual):
         unusual = {name: value for name, value in unusual.items() if name not in UNSEALED}
     try:
-        return (codec.plain_json(unusual) or codec.to_json(unusual).encode()).decode()
+        return (codec.plain_json(unusual, is_plain) or codec.to_json(unusual).encode()).decode()
     except (TypeError, ValueError, RecursionError) as error:
         raise EncodeError(f"A header cannot be stored as JSON: {error}") from None
+
+
+class Built(Protocol):
+    """What a message needs to know of the draft that it was built from."""
+
+    id: str
+    is_plain: bool
 
 
 class Message(NamedTuple):
@@ -108,12 +115,12 @@ class Message(NamedTuple):
             raise EncodeError(f"A header or option cannot be stored as JSON: {error}") from None
         return b"%b\n%b" % (head, self.body)
 
-    def pack_short(self, id: str) -> bytes:
+    def pack_short(self, id: str, is_plain: bool = False) -> bytes:
         """For a message that has only its unusual headers. Where the short form cannot hold all
         of its values, it takes the long one."""
         kind, encoding, headers, properties, body = self
-        head = codec.plain_json([VERSION, kind, encoding, headers, properties, id])
-        if head and "correlation_id" not in properties and b"__type__" not in head:
+        head = codec.plain_json([VERSION, kind, encoding, headers, properties, id], is_plain)
+        if head and "correlation_id" not in properties and (is_plain or b"__type__" not in head):
             return b"%b\n%b" % (head, body)
         headers, properties = usual_headers(id) | headers, {"correlation_id": id, **properties}
         return Message(kind, encoding, headers, properties, body).pack()
@@ -172,12 +179,12 @@ class Message(NamedTuple):
         return {name: getattr(self, name) for name in names}
 
     def job(
-        self, queue: str, priority: int, app: Any, scope: str = "", draft_id: str | None = None
+        self, queue: str, priority: int, app: Any, scope: str = "", draft: Built | None = None
     ) -> NewJob:
         """The job that stores this message. Callers that have a runtime use `builder.new_job`.
 
-        A message that is being built has a `draft_id`, and raises where its sender has to fix it.
-        Any other is taken however odd it is, for the worker to judge.
+        A message that is being built from a `draft` raises where its sender has to fix it. Any
+        other is taken however odd it is, for the worker to judge.
         """
         message, headers, errors, delay = self, self.headers, "", 0.0
         if HISTORY_HEADER in headers:
@@ -187,10 +194,10 @@ class Message(NamedTuple):
             try:
                 delay = timing.seconds_until(eta, app)
             except ValueError:
-                if draft_id:
+                if draft:
                     raise
-        if draft_id:
-            id, name, data = draft_id, headers["task"], message.pack_short(draft_id)
+        if draft:
+            id, name, data = draft.id, headers["task"], message.pack_short(draft.id, draft.is_plain)
             if len(data) - len(self.body) > MAX_HEAD_BYTES:
                 raise PayloadTooLarge(f"The headers of {name} take over {MAX_HEAD_BYTES:,} bytes")
         else:
@@ -200,7 +207,8 @@ class Message(NamedTuple):
         retries = headers.get("retries")
         attempts = retries if type(retries) is int and 0 < retries < MAX_ATTEMPTS else 0
         state: Literal["scheduled", "ready"] = "scheduled" if delay else "ready"
-        return NewJob(id, name, queue, priority, data, state, delay, attempts, errors, scope=scope)
+        job = NewJob(id, name, queue, priority, data, state, delay, attempts, errors)
+        return job._replace(scope=scope) if scope else job
 
     def payload(self, policy: Policy, accept: Set[str]) -> tuple[Any, Any, dict[str, Any]]:
         """Its args, kwargs and canvas. Raises whatever its serializer does."""

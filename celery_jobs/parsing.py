@@ -35,7 +35,7 @@ def seconds(what: str, value: Any, minimum: float = 0) -> float:
 
 
 def integer(what: str, value: Any, minimum: int, maximum: float = math.inf) -> int:
-    if type(value) is int and minimum <= value <= min(maximum, 2**53):
+    if type(value) is int and minimum <= value <= maximum and value <= 2**53:
         return value
     number = _number(value)
     if not (minimum <= number <= maximum and number.is_integer()):

@@ -1,6 +1,7 @@
 """When, and how urgently, a job is to run."""
 
-from datetime import datetime, timezone
+import time
+from datetime import datetime
 from typing import Any
 
 from celery.utils.time import maybe_iso8601, maybe_make_aware
@@ -18,12 +19,19 @@ def job_priority(what: str, value: Any) -> int:
 def seconds_until(eta: Any, app: Any) -> float:
     """Storage gets a wait, not an instant, so a clock that is off here does not move the job."""
     try:
-        instant = maybe_iso8601(eta)
+        instant = _parse(eta)
         if instant.tzinfo is None:
             instant = maybe_make_aware(instant, app.timezone if app else None)
-        return max(0.0, float((instant - datetime.now(timezone.utc)).total_seconds()))
+        return max(0.0, float(instant.timestamp() - time.time()))
     except (AttributeError, ValueError, TypeError, OverflowError):
         raise ConfigurationError(f"eta is {eta!r:.80}; use a datetime") from None
+
+
+def _parse(eta: Any) -> Any:
+    try:
+        return datetime.fromisoformat(eta)
+    except (TypeError, ValueError):  # Celery's parser knows more forms, and is far slower.
+        return maybe_iso8601(eta)
 
 
 def has_expired(headers: dict[str, Any]) -> bool:

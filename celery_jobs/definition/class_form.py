@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable
-from typing import Any, ParamSpec, Protocol
+from typing import TYPE_CHECKING, Any, ParamSpec, Protocol
 
 from celery import _state
 from celery.canvas import Signature
@@ -40,9 +40,9 @@ class _Handles(Protocol[P]):
 class SignatureOnClass(OnClass):
     """The same, typed so that the arguments are checked against `handle`."""
 
-    def __get__(self, instance: Any, owner: type[_Handles[P]]) -> Callable[P, Signature]:
-        method: Callable[P, Signature] = super().__get__(instance, owner)
-        return method
+    if TYPE_CHECKING:
+
+        def __get__(self, instance: Any, owner: type[_Handles[P]]) -> Callable[P, Signature]: ...
 
 
 class _Name(OnClass):

@@ -8,6 +8,8 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
+from functools import partial
+from operator import attrgetter
 from typing import IO, Any, NamedTuple, ParamSpec, TypeVar
 
 from celery_jobs import interruption
@@ -24,6 +26,9 @@ P = ParamSpec("P")
 T = TypeVar("T")
 Target = Storage
 
+_locks_of = attrgetter("locks")
+_job_from_row = partial(tuple.__new__, NewJob)
+
 CHUNK_JOBS = 1000
 CHUNK_BYTES = 8 * 1024 * 1024
 
@@ -34,6 +39,14 @@ class PlainTask(NamedTuple):
     name: str
     id: str
     publish: Callable[[], None]
+
+
+class _Chunk(NamedTuple):
+    """The jobs of one write."""
+
+    jobs: list[NewJob]
+    #: By the index of each delayed job: when it is due, by the monotonic clock.
+    due: dict[int, float]
 
 
 class DispatchBuffer:
@@ -60,24 +73,22 @@ class DispatchBuffer:
         self._runtimes: dict[Storage, Runtime] = {}
         self._spilled: list[Storage] = []
         self._file: IO[bytes] | None = None
-        self._last: dict[Storage, list[NewJob]] = {}
+        self._last: dict[Storage, _Chunk] = {}
         self._bytes = 0
-        #: The delays of the jobs in here count from this moment.
-        self._created_at = time.monotonic()
 
     def add(self, runtime: Runtime, storage: Storage, job: NewJob) -> None:
         if (chunk := self._last.get(storage)) is None:
             self._runtimes[storage] = runtime
-            chunk = self._last[storage] = []
-        elif len(chunk) >= CHUNK_JOBS or self._bytes >= CHUNK_BYTES:
+            chunk = self._last[storage] = _Chunk([], {})
+        elif len(chunk.jobs) >= CHUNK_JOBS or self._bytes >= CHUNK_BYTES:
             self._file = self._file or tempfile.TemporaryFile()  # noqa: SIM115
-            pickle.dump(list(map(tuple, chunk)), self._file)
+            pickle.dump((list(map(tuple, chunk.jobs)), chunk.due), self._file)
             self._spilled.append(storage)
-            chunk.clear()
+            chunk = self._last[storage] = _Chunk([], {})
             self._bytes = 0
         if job.delay:
-            job = job._replace(delay=job.delay + time.monotonic() - self._created_at)
-        chunk.append(job)
+            chunk.due[len(chunk.jobs)] = time.monotonic() + job.delay
+        chunk.jobs.append(job)
         self._bytes += len(job.message)
 
     def __len__(self) -> int:
@@ -93,16 +104,17 @@ class DispatchBuffer:
             with self._file:
                 self._file.seek(0)
                 for storage in self._spilled:
-                    yield storage, self._aged(list(map(NewJob._make, pickle.load(self._file))))
+                    rows, due = pickle.load(self._file)
+                    yield storage, self._aged(_Chunk(list(map(_job_from_row, rows)), due))
         for storage, chunk in self._last.items():
             yield storage, self._aged(chunk)
 
-    def _aged(self, jobs: list[NewJob]) -> list[NewJob]:
-        age, least = time.monotonic() - self._created_at, self.min_delays.get
-        return [
-            job._replace(delay=max(job.delay - age, least(job.name, 0.0))) if job.delay else job
-            for job in jobs
-        ]
+    def _aged(self, chunk: _Chunk) -> list[NewJob]:
+        jobs, now = chunk.jobs, time.monotonic()
+        for index, due in chunk.due.items():
+            job = jobs[index]
+            jobs[index] = job._replace(delay=max(due - now, self.min_delays.get(job.name, 0.0)))
+        return jobs
 
     def move_to(self, other: "DispatchBuffer") -> None:
         other.chosen_ids |= self.chosen_ids
@@ -180,7 +192,7 @@ def push(runtime: Runtime, storage: Storage, jobs: Sequence[NewJob]) -> dict[str
     """Write the jobs. Return, by the id of each duplicate, the id of the job that it repeats."""
     duplicates: dict[str, str] = {}
     try:
-        if any(job.locks for job in jobs):
+        if any(map(_locks_of, jobs)):
             duplicates = engine.store(require_full(storage, "A flow rule"), jobs)
         else:
             storage.push(jobs)

@@ -33,28 +33,23 @@ from celery_jobs.storage import NewJob, Storage, require_full
 
 def store(runtime: Runtime, task: Any, draft: Draft, route: Route) -> None:
     """Store the task in each queue of its route. `task` is None if this app does not have it."""
-    name = draft.headers["task"]
-    if not (parsing.is_label(draft.id) and parsing.is_label(name)):
-        bad = ("name", name) if parsing.is_label(draft.id) else ("task_id", draft.id)
-        raise parsing.bad_label(*bad)
-    message = serialize(runtime, draft, pack_body(runtime, task, draft))
-    message.properties.update(route.properties, **draft.properties)
+    message = serialize(runtime, draft, pack_body(runtime, task, draft), route)
     storage, rules = _storage(runtime), getattr(task, "flow_rules", None)
     for queue in route.queues:
-        job = new_job(runtime, message, queue, route.priority, draft.id)
+        job = new_job(runtime, message, queue, route.priority, draft)
         buffer.put(runtime, storage, _apply_rules(runtime, task, job, draft) if rules else job)
 
 
 def new_job(
-    runtime: Runtime, message: Message, queue: str, priority: int, draft_id: str | None = None
+    runtime: Runtime, message: Message, queue: str, priority: int, draft: Draft | None = None
 ) -> NewJob:
-    """The job that stores a message. One that was serialized elsewhere has no `draft_id`."""
+    """The job that stores a message. One that was serialized elsewhere has no `draft`."""
     names, scope = runtime.settings.scope_headers, ""
     if not message.headers.keys().isdisjoint(names):
         scope = ", ".join(map("=".join, scope_of(message.headers, names)))
         if scope and not parsing.is_label(scope):
             scope = hashlib.sha256(ascii(scope).encode()).hexdigest()[:32]
-    return message.job(queue, priority, runtime.app, scope, draft_id)
+    return message.job(queue, priority, runtime.app, scope, draft)
 
 
 def _storage(runtime: Runtime) -> Storage:
@@ -70,11 +65,12 @@ def _storage(runtime: Runtime) -> Storage:
 def pack_body(runtime: Runtime, task: Any, draft: Draft) -> tuple[Any, Any, dict[str, Any]]:
     """The args, kwargs and canvas, with each Job's arguments in a form that can be serialized."""
     call, canvas, format = draft.call, draft.canvas, draft.serializer
-    if steps.has_any(name := draft.headers["task"], canvas):
+    name, is_a_job = draft.headers["task"], is_job(task)
+    if (canvas or not is_a_job) and steps.has_any(name, canvas):
         body = call.args, call.kwargs, canvas
         args, kwargs, canvas = steps.pack(runtime.tasks, name, body, format)
         call = Call(args, kwargs, call.packing)
-    if is_job(task):
+    if is_a_job and task.arguments.annotated:
         call = task.arguments.pack(call, format, check=call.packing is None)
     args = call.args
     if starts_with_result(args) and not can_write(args[0], format):
@@ -95,41 +91,42 @@ def encrypts(runtime: Runtime, name: str) -> bool:
     return (policy.writes or bool(attempt and attempt.secret)) and policy.covers(name)
 
 
-def serialize(runtime: Runtime, draft: Draft, body: Any, *, limited: bool = True) -> Message:
-    """Serialize, compress and encrypt. The message has no properties yet."""
+def serialize(runtime: Runtime, draft: Draft, body: Any, route: Route | None) -> Message:
+    """Serialize, compress and encrypt. A message for a broker has no `route`, and no limit."""
     settings, headers, method = runtime.settings, draft.headers, draft.compression
     name, (args, kwargs, canvas) = headers["task"], body
     if draft.serializer == "json":  # Lists are quicker to write. Other formats keep a tuple.
         body = [list(args), kwargs, canvas]
     content_type, encoding, data = codec.dumps(body, draft.serializer)
-    if limited and len(data) > settings.max_payload:
+    if route and len(data) > settings.max_payload:
         raise PayloadTooLarge(
             f"The arguments of {name} take {len(data):,} bytes, and jobs_max_payload is "
             f"{settings.max_payload:,}; pass a reference to the data, or raise the setting"
         )
     if method:
         data, method = compression.compress(data, method)
-    if encrypts(runtime, name):
-        owner, sealed = serializer.task_owner(name), seal_headers(draft.id, headers, canvas)
+    if draft.secret:
+        owner, sealed = serializer.task_owner(name), seal_headers(draft)
         label = envelope.Label(owner, draft.id, content_type, encoding, method, sealed)
         data = envelope.seal(settings.keyring, label, data)
         content_type, encoding = CONTENT_TYPE, "binary"
     elif method:
         headers["compression"] = method
-    return Message(content_type, encoding, headers, {}, data)
+    properties = route.properties | draft.properties if route else {}
+    return Message(content_type, encoding, headers, properties, data)
 
 
-def seal_headers(id: str, headers: dict[str, Any], canvas: Any) -> str | None:
+def seal_headers(draft: Draft) -> str | None:
     """The copy of the headers that goes inside the ciphertext, as JSON.
 
     None for a group member or chain step that is sent by a job whose own message had no such copy.
     It may belong to that job's chord, whose members were never sealed: with a copy, the worker
     would look for the seal, and fail the chord.
     """
-    attempt = current_attempt.get()
+    attempt, headers, canvas = current_attempt.get(), draft.headers, draft.canvas
     if attempt and attempt.unsealed_headers and (headers.get("group") or canvas.get("chain")):
         return None
-    return headers_to_seal(headers)
+    return headers_to_seal(headers, draft.is_plain)
 
 
 # Flow rules

@@ -38,18 +38,11 @@ class Dispatcher:
     """Sends signatures with one set of options."""
 
     def __init__(self, priority: Any, delay: Any, queue: Any, options: Mapping[str, Any]) -> None:
-        self._options = {name: value for name, value in options.items() if value is not None}
-        self._after_commit = self._options.pop("after_commit", None)
-        #: Celery's option of the same name takes a connection to the broker.
-        self._connection = None
-        if not isinstance(self._options.get("connection"), Connection):
-            self._connection = self._options.pop("connection", None)
-        if self._after_commit and self._connection is not None:
-            raise ConfigurationError(
-                "connection= already stores the job with the commit; drop after_commit"
-            )
-        if self._options:
-            _check(self._options)
+        self._options: dict[str, Any] = {}
+        self._after_commit: Any = None
+        self._connection: Any = None
+        if options:
+            self._read(options)
         #: For each task of a canvas, and for those that run first.
         self._for_all: dict[str, Any] = {}
         self._for_first: dict[str, Any] = {}
@@ -60,6 +53,18 @@ class Dispatcher:
             self._for_all["queue"] = queue if named else parsing.label("queue", queue)
         if delay is not None or self._options:
             self._set_wait(delay)
+
+    def _read(self, options: Mapping[str, Any]) -> None:
+        self._options = {name: value for name, value in options.items() if value is not None}
+        self._after_commit = self._options.pop("after_commit", None)
+        # Celery's option of the same name takes a connection to the broker.
+        if not isinstance(self._options.get("connection"), Connection):
+            self._connection = self._options.pop("connection", None)
+        if self._after_commit and self._connection is not None:
+            raise ConfigurationError(
+                "connection= already stores the job with the commit; drop after_commit"
+            )
+        _check(self._options)
 
     def _set_wait(self, delay: Any) -> None:
         waits = {"delay": delay, **{n: self._options.pop(n, None) for n in ("countdown", "eta")}}
@@ -146,7 +151,7 @@ class Dispatcher:
         if type(signature) is not Signature:
             return self._prepared(signature, runtime, True).apply_async(**self._options)
         task = runtime.tasks.get(signature["task"])
-        if "priority" in self._for_all:
+        if "priority" in self._for_all and not is_job(task):
             self._check_priority(signature, runtime)
         options = {**signature["options"], **self._options, **self._for_all, **self._for_first}
         if self._for_first:

@@ -40,9 +40,15 @@ class Draft(msgspec.Struct):
     canvas: dict[str, Any]
     serializer: str
     compression: str | None
+    #: Whether it is to be encrypted.
+    secret: bool
+    #: Whether its headers and properties are known to hold only JSON's own types.
+    is_plain: bool = False
 
     @classmethod
-    def of(cls, body: Any, options: Mapping[str, Any], packing: Packing | None = None) -> "Draft":
+    def of(
+        cls, body: Any, options: Mapping[str, Any], secret: bool, packing: Packing | None = None
+    ) -> "Draft":
         """From the arguments that Celery gives `Producer.publish`."""
         args, kwargs, canvas = body
         id = options["headers"]["id"]
@@ -55,7 +61,15 @@ class Draft(msgspec.Struct):
             {name: part for name, part in canvas.items() if part is not None},
             options["serializer"],
             options["compression"],
+            secret,
         )
+
+    def checked(self) -> "Draft":
+        """Raise unless every storage can index its id and name."""
+        for what, value in (("task_id", self.id), ("name", self.headers["task"])):
+            if not parsing.is_label(value):
+                raise parsing.bad_label(what, value)
+        return self
 
 
 class Route(msgspec.Struct, frozen=True):

@@ -3,7 +3,7 @@
 import os
 import time
 import warnings
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 from celery.exceptions import AlwaysEagerIgnored
@@ -23,8 +23,14 @@ _VARIANTS = dict(zip("0123456789abcdef", "89ab" * 4, strict=True))
 def new_id() -> str:
     """A version 7 UUID. It starts with the time, so the storage's index of ids grows at one end,
     where random ids would have every write touch a page of its own."""
-    t, x = f"{time.time_ns() // 1_000_000:012x}", os.urandom(10).hex()
-    return f"{t[:8]}-{t[8:]}-7{x[:3]}-{_VARIANTS[x[3]]}{x[4:7]}-{x[8:]}"
+    x = os.urandom(10).hex()
+    return f"{_id_prefix(time.time_ns() // 1_000_000)}{x[:3]}-{_VARIANTS[x[3]]}{x[4:7]}-{x[8:]}"
+
+
+@lru_cache(1)
+def _id_prefix(milliseconds: int) -> str:
+    digits = f"{milliseconds:012x}"
+    return f"{digits[:8]}-{digits[8:]}-7"
 
 
 def send_for_real(app: Any, name: str, args: Any, kwargs: Any, options: dict[str, Any]) -> Any:
@@ -54,12 +60,12 @@ class JobSender:
             if options.get("countdown") is not None or options.get("eta"):
                 raise ConfigurationError("delay, countdown and eta all say when to run; give one")
             options["countdown"] = parsing.seconds("delay", delay)
-        after_commit = options.pop("after_commit", None)
+        after_commit, outer = options.pop("after_commit", None), buffer.current_buffer()
         if after_commit is None and task.after_commit:
-            outer = buffer.current_buffer()
             after_commit = not (outer and outer.decided)
         on_commit = transactions.transaction(after_commit) if after_commit else None
-        if runtime.is_eager if runtime else app.conf.task_always_eager:
+        may_be_eager = outer is None or outer.in_batch  # Eager mode opens no other buffer.
+        if may_be_eager and (runtime.is_eager if runtime else app.conf.task_always_eager):
             result = self._run_eagerly(args, kwargs, task_id, rest, options, on_commit)
         elif on_commit or task.flow_rules:
 

@@ -56,24 +56,27 @@ class TaskProducer:
         if self._is_stored:
             runtime, task = self._runtime, self._task
             if (route := Route.of(runtime, task, options)).queues:
-                return builder.store(runtime, task, Draft.of(body, options, self._packing), route)
+                return builder.store(runtime, task, self._draft(body, options).checked(), route)
             held = buffer.current_buffer()
             if is_job(task) or (held and held.storage):
                 raise routing.unroutable(options["exchange"], options["routing_key"] or "")
             # The transport broadcasts this plain task, or refuses it.
         return self._publish_to_broker(body, options)
 
+    def _draft(self, body: Any, options: dict[str, Any]) -> Draft:
+        return Draft.of(body, options, self._is_secret, self._packing)
+
     def _publish_to_broker(self, body: Any, options: dict[str, Any]) -> Any:
         runtime, (args, kwargs, canvas) = self._runtime, _parts(body)
         if self._is_secret:
-            draft = Draft.of(body, options, self._packing)
+            draft = self._draft(body, options)
         else:  # It may be of Celery's protocol 1, which has no headers.
             call, format = Call(args, kwargs, self._packing), options["serializer"]
-            draft = Draft("", {"task": self._name}, {}, call, canvas, format, None)
+            draft = Draft("", {"task": self._name}, {}, call, canvas, format, None, False)
         data: Any = builder.pack_body(runtime, self._task, draft)
         args, kwargs, canvas = data
         if self._is_secret:
-            message = builder.serialize(runtime, draft, data, limited=self._is_stored)
+            message = builder.serialize(runtime, draft, data, None)
             data = message.body
             options |= {"serializer": None, "compression": None}
             options |= message._replace(headers=options["headers"]).publish_options()

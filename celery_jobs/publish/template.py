@@ -6,7 +6,8 @@ The template gives the builder the same `Draft`, and the publish signals the sam
 
 import os
 import sys
-from datetime import datetime, timedelta, timezone
+import time
+from datetime import datetime, timezone
 from types import MethodType
 from typing import Any, NamedTuple
 
@@ -19,7 +20,7 @@ from celery.backends.base import Backend
 from celery.result import AsyncResult
 from celery.utils.saferepr import saferepr
 
-from celery_jobs import backend, interruption, parsing
+from celery_jobs import backend, codec, interruption, parsing
 from celery_jobs.definition.arguments.parameters import Call
 from celery_jobs.encryption.redaction import HIDDEN
 from celery_jobs.message import unusual_headers, usual_headers
@@ -81,6 +82,7 @@ class Template:
             kwargsrepr=HIDDEN,
         )
         self._headers = unusual_headers(message.headers, "")
+        self._is_complete &= codec.plain_json(self._headers) is not None
         self._empty_canvas, self._event = message.body[2], message.sent_event
 
     def _knows_the_whole_set_up(self) -> bool:
@@ -88,6 +90,7 @@ class Template:
         task, on_call = self._task, type(self._task.backend).on_task_call
         return (
             not any(map(self._options.get, ("routing_key", "exchange", "expires", "delivery_mode")))
+            and parsing.is_label(task.name)
             and self._app.AsyncResult.__init__ is AsyncResult.__init__
             and type(self._amqp).__mro__[2] is AMQP
             and type(task).shadow_name is Task.shadow_name
@@ -119,18 +122,26 @@ class Template:
         to = self._destination(queue, priority)
         if to and parent and self._inherits_priority and "priority" not in to.properties:
             to = self._destination(queue, parent.request.delivery_info.get("priority"))
-        if not (to and type(id) is str and type(args) in (tuple, list) and type(kwargs) is dict):
+        if not (
+            to
+            and type(id) is str
+            and parsing.is_label(id)
+            and type(args) in (tuple, list)
+            and type(kwargs) is dict
+        ):
             return None
         headers = self._headers.copy()
         if countdown := option("countdown"):
             if not 0 < countdown <= parsing.MAX_SECONDS:
                 return None
-            headers["eta"] = (datetime.now(timezone.utc) + timedelta(0, countdown)).isoformat()
+            headers["eta"] = datetime.fromtimestamp(
+                time.time() + countdown, timezone.utc
+            ).isoformat()
         elif eta := option("eta"):
             headers["eta"] = eta if isinstance(eta, str) else eta.isoformat()
         if task.typing:
             task.__header__(*args, **kwargs)
-        if not builder.encrypts(self._runtime, task.name):
+        if not (secret := builder.encrypts(self._runtime, task.name)):
             amqp, levels = self._amqp, self._repr_options
             headers["argsrepr"] = saferepr(args, amqp.argsrepr_maxsize, **levels)
             headers["kwargsrepr"] = saferepr(kwargs, amqp.kwargsrepr_maxsize, **levels)
@@ -142,11 +153,14 @@ class Template:
             )
             headers = unusual_headers(headers, id)
         event = self._event and self._event_for(usual_headers(id) | headers, to)
-        if own := option("headers"):
-            id = own.get("id", id)
-            headers = unusual_headers(headers | dict(own), id)
         properties, call = {"reply_to": app.thread_oid}, Call(args, kwargs)
-        draft = Draft(id, headers, properties, call, {}, self._serializer, self._compression)
+        draft = Draft(
+            id, headers, properties, call, {}, self._serializer, self._compression, secret, True
+        )
+        if own := option("headers"):
+            draft.id = own.get("id", id)
+            draft.headers, draft.is_plain = unusual_headers(headers | dict(own), draft.id), False
+            draft.checked()
         route = to.route
         if signals.before_task_publish.receivers:
             draft, route = self._signal_before(draft, to)
@@ -198,8 +212,10 @@ class Template:
         more = {"declare": [to.queue], "properties": properties, "retry_policy": policy}
         self._signal(signals.before_task_publish, **seen, **more)
         how = {"serializer": draft.serializer, "compression": draft.compression}
-        draft = Draft.of(seen["body"], {**properties, **how, "headers": seen["headers"]})
-        return draft, self._route(to.queue, properties)
+        options = {**properties, **how, "headers": seen["headers"]}
+        return Draft.of(seen["body"], options, draft.secret).checked(), self._route(
+            to.queue, properties
+        )
 
     def _signal_after(self, draft: Draft, to: _Destination) -> None:
         seen = self._signal_arguments(draft, to)

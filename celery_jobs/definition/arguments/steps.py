@@ -29,7 +29,7 @@ Change = Callable[[Any, Any, bool], Any]
 
 
 def has_any(name: str, canvas: Any) -> bool:
-    return name in (*MAPS, UNLOCK) or bool(canvas and any(map(canvas.get, FOLLOWERS)))
+    return name in (*MAPS, UNLOCK) or any(map(canvas.get, FOLLOWERS))
 
 
 class _Walk:
