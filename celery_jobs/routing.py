@@ -1,11 +1,21 @@
 """Finds the queues that an exchange and a routing key lead to."""
 
 import json
+import re
 from collections.abc import Iterable
 from typing import Any
 
 from celery_jobs.errors import ConfigurationError
 from celery_jobs.storage import FullStorage, Storage
+
+#: With quorum queues, Celery delays a task by sending it to this exchange, and puts the 28 bits of
+#: its delay, each a word, in front of its routing key.
+DELAY_EXCHANGE = "celery_delayed_27"
+_DELAY_PREFIX = re.compile(r"^(?:[01]\.){28}")
+
+
+def without_delay(routing_key: str) -> str:
+    return _DELAY_PREFIX.sub("", routing_key)
 
 
 def _topic_matches(binding_key: str, routing_key: str) -> bool:
@@ -42,6 +52,9 @@ def destinations(
     name = getattr(exchange, "name", exchange)
     if not name:
         return [routing_key]
+    if name == DELAY_EXCHANGE:  # It names no exchange: Celery binds it to that of each queue.
+        key = without_delay(routing_key or "")
+        return sorted({queue.name for queue in declared if queue.routing_key == key})
     bindings = [
         (bound.exchange.type, bound.routing_key or "", queue.name)
         for queue in declared

@@ -64,9 +64,8 @@ def _storage(runtime: Runtime) -> Storage:
 
 def pack_body(runtime: Runtime, task: Any, draft: Draft) -> tuple[Any, Any, dict[str, Any]]:
     """The args, kwargs and canvas, with each Job's arguments in a form that can be serialized."""
-    call, canvas, format = draft.call, draft.canvas, draft.serializer
-    name, is_a_job = draft.headers["task"], is_job(task)
-    if (canvas or not is_a_job) and steps.has_any(name, canvas):
+    call, canvas, format, is_a_job = draft.call, draft.canvas, draft.serializer, is_job(task)
+    if (canvas or not is_a_job) and steps.has_any(name := draft.headers["task"], canvas):
         body = call.args, call.kwargs, canvas
         args, kwargs, canvas = steps.pack(runtime.tasks, name, body, format)
         call = Call(args, kwargs, call.packing)

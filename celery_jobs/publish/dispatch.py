@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
 from datetime import datetime
 from functools import partial
 from typing import Any
@@ -161,12 +160,7 @@ class Dispatcher:
             if (held := buffer.current_buffer()) is not None:
                 held.generated_id = task_id
         # Not Signature.apply_async, which would let the signature's own eta beat `delay`.
-        if task is None:
-            send = partial(runtime.app.send_task, signature["task"])
-            with suppress(NotRegistered):
-                send = signature.type.apply_async
-        else:
-            send = task.apply_async
+        send = _sender_of(signature, runtime) if task is None else task.apply_async
         result = send(signature["args"], signature["kwargs"], **options)
         # Some projects' apply_async returns nothing.
         return runtime.app.AsyncResult(task_id) if result is None else result
@@ -207,6 +201,14 @@ class Dispatcher:
                 "priority cannot be honoured; give it base=Job, or use apply_async(priority=…) on "
                 "the broker's own scale"
             )
+
+
+def _sender_of(signature: Signature, runtime: Runtime) -> Any:
+    """For a task that the app has not registered."""
+    try:
+        return signature.type.apply_async
+    except NotRegistered:
+        return partial(runtime.app.send_task, signature["task"])
 
 
 def _may_await_a_commit(signature: Signature, runtime: Runtime) -> bool:

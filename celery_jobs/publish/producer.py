@@ -5,7 +5,9 @@ from copy import deepcopy
 from functools import partial
 from typing import Any
 
-from celery_jobs import codec, routing
+from kombu.transport.native_delayed_delivery import calculate_routing_key
+
+from celery_jobs import codec, routing, timing
 from celery_jobs.definition.arguments import steps
 from celery_jobs.definition.arguments.parameters import Call, Packing
 from celery_jobs.definition.retries import is_job
@@ -96,6 +98,12 @@ class TaskProducer:
 
 
 def _publish(app: Any, data: Any, options: dict[str, Any]) -> None:
+    eta = options["headers"].get("eta")
+    if eta and getattr(options["exchange"], "name", None) == routing.DELAY_EXCHANGE:
+        # The broker counts the delay from now, and part of it has passed.
+        seconds = max(1, int(timing.seconds_until(eta, app)))
+        key = calculate_routing_key(seconds, routing.without_delay(options["routing_key"]))
+        options = {**options, "routing_key": key}
     with app.producer_or_acquire() as producer:
         producer.publish(data, **options)
 

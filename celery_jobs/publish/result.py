@@ -17,7 +17,9 @@ class LazyResult(AsyncResult):  # type: ignore[misc]
     @classmethod
     def of(cls, id: str, backend: Any, ignored: bool) -> "LazyResult":
         result = object.__new__(cls)
-        result.id, result.backend, result.ignored = id, backend, ignored
+        result.id, result.backend = id, backend
+        if ignored:
+            result.ignored = True
         return result
 
     def __getattr__(self, name: str) -> Any:

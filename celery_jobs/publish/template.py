@@ -122,38 +122,17 @@ class Template:
         to = self._destination(queue, priority)
         if to and parent and self._inherits_priority and "priority" not in to.properties:
             to = self._destination(queue, parent.request.delivery_info.get("priority"))
-        if not (
-            to
-            and type(id) is str
-            and parsing.is_label(id)
-            and type(args) in (tuple, list)
-            and type(kwargs) is dict
-        ):
+        is_usual = type(id) is str and type(args) in (tuple, list) and type(kwargs) is dict
+        if not (to and is_usual and parsing.is_label(id)):
             return None
-        headers = self._headers.copy()
-        if countdown := option("countdown"):
-            if not 0 < countdown <= parsing.MAX_SECONDS:
-                return None
-            headers["eta"] = datetime.fromtimestamp(
-                time.time() + countdown, timezone.utc
-            ).isoformat()
-        elif eta := option("eta"):
-            headers["eta"] = eta if isinstance(eta, str) else eta.isoformat()
+        if not 0 <= (option("countdown") or 0) <= parsing.MAX_SECONDS:
+            return None
         if task.typing:
             task.__header__(*args, **kwargs)
-        if not (secret := builder.encrypts(self._runtime, task.name)):
-            amqp, levels = self._amqp, self._repr_options
-            headers["argsrepr"] = saferepr(args, amqp.argsrepr_maxsize, **levels)
-            headers["kwargsrepr"] = saferepr(kwargs, amqp.kwargsrepr_maxsize, **levels)
-        if parent:
-            request = parent.request
-            headers["root_id"], headers["parent_id"] = (
-                request.root_id or request.id or id,
-                request.id,
-            )
-            headers = unusual_headers(headers, id)
+        secret, call = builder.encrypts(self._runtime, task.name), Call(args, kwargs)
+        headers = self._headers_for(id, None if secret else call, options, parent)
         event = self._event and self._event_for(usual_headers(id) | headers, to)
-        properties, call = {"reply_to": app.thread_oid}, Call(args, kwargs)
+        properties = {"reply_to": app.thread_oid}
         draft = Draft(
             id, headers, properties, call, {}, self._serializer, self._compression, secret, True
         )
@@ -173,6 +152,26 @@ class Template:
         if parent:
             parent.add_trail(result)
         return result
+
+    def _headers_for(
+        self, id: str, shown: Call | None, options: dict[str, Any], parent: Any
+    ) -> dict[str, Any]:
+        """The unusual headers. `shown` is None where the arguments are secret."""
+        headers = self._headers.copy()
+        if countdown := options.get("countdown"):
+            eta = datetime.fromtimestamp(time.time() + countdown, timezone.utc)
+            headers["eta"] = eta.isoformat()
+        elif given := options.get("eta"):
+            headers["eta"] = given if isinstance(given, str) else given.isoformat()
+        if shown:
+            amqp, levels = self._amqp, self._repr_options
+            headers["argsrepr"] = saferepr(shown.args, amqp.argsrepr_maxsize, **levels)
+            headers["kwargsrepr"] = saferepr(shown.kwargs, amqp.kwargsrepr_maxsize, **levels)
+        if not parent:
+            return headers
+        headers["parent_id"] = parent.request.id
+        headers["root_id"] = parent.request.root_id or parent.request.id or id
+        return unusual_headers(headers, id)
 
     def _destination(self, queue: Any, priority: Any) -> _Destination | None:
         if priority is not None and type(priority) is not int:  # True would pass for 1.

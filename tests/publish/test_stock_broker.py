@@ -1,11 +1,15 @@
 """Sending beside a stock broker: Jobs go to the storage, and plain tasks to the broker."""
 
+import time
 from datetime import datetime, timedelta, timezone
 from itertools import product
+from unittest.mock import patch
 
 import pytest
+import time_machine
 from kombu import Connection, Exchange, Queue
 from kombu.exceptions import EncodeError
+from kombu.transport.native_delayed_delivery import calculate_routing_key
 from sqlalchemy import create_engine
 
 from celery_jobs import ConfigurationError, Job, dispatch, routing
@@ -53,8 +57,10 @@ def test_quorum_queues_do_not_take_a_delayed_job_from_its_queue(rabbit):
     assert [dispatch(Rebuild.s(), delay=60).duplicate for _ in range(2)] == [False, True]
     with rabbit.jobs.batch() as batch:
         batch.add(Act.s("member"), delay=60)
+    delayed = {"exchange": "celery_delayed_27", "routing_key": f"{'0.' * 28}{rabbit.queue}"}
+    dispatch(Act.s("as a retry of one that came that way"), delay=60, **delayed)
     stored = [(job.queue, job.state) for job in rabbit.jobs.storage.pending()]
-    assert stored == [(rabbit.queue, "scheduled")] * 5
+    assert stored == [(rabbit.queue, "scheduled")] * 6
 
 
 @pytest.mark.parametrize("key", [None, KEY_A])
@@ -72,6 +78,25 @@ def test_a_plain_task_that_waits_for_a_commit_goes_to_the_broker(site, key):
     assert (site.jobs.pending_count(), site.jobs.storage.count()) == (1, 0)
     assert site.jobs.process() == 1
     assert result.get(timeout=5) == ["as sent"]
+
+
+def test_the_wait_for_a_commit_counts_towards_a_plain_tasks_delay(site):
+    site.configure(
+        broker_url=f"amqp://127.0.0.1:{free_port()}//",
+        task_default_queue_type="quorum",
+        task_default_exchange_type="topic",
+        result_backend=None,
+    )
+    with (
+        time_machine.travel(time.time(), tick=False) as clock,
+        patch("kombu.Producer.publish") as publish,
+    ):
+        connection = create_engine("sqlite://").connect()
+        connection.begin()
+        dispatch(echo.s(), delay=60.5, after_commit=connection)
+        clock.shift(45)
+        connection.commit()
+    assert publish.call_args.kwargs["routing_key"] == calculate_routing_key(15, "celery")
 
 
 def test_the_brokers_queues_are_read_from_the_next_failover_url(rabbit):
