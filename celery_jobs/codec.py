@@ -21,7 +21,7 @@ _encoders, _decoders = serialization.registry._encoders, serialization.registry.
 
 
 def from_json(data: bytes | str) -> Any:
-    """msgspec is several times faster, but knows neither kombu's types nor NaN."""
+    """Read with msgspec where possible: it is faster, but knows neither kombu's types nor NaN."""
     if isinstance(data, bytes) and b"__type__" not in data:
         try:
             return _decode(data)

@@ -47,7 +47,7 @@ _read_short = msgspec.json.Decoder(
 
 
 def usual_headers(id: str) -> dict[str, Any]:
-    """They are a part of the stored format, and cannot change without its version."""
+    """The headers that the short form leaves out. Changing them needs a new format version."""
     return {
         "lang": "py",
         "id": id,
@@ -72,7 +72,7 @@ _USUAL, _IDS = usual_headers(""), ("id", "root_id")
 
 
 def unusual_headers(headers: dict[str, Any], id: str) -> dict[str, Any]:
-    """Those that differ from `usual_headers`."""
+    """The headers that differ from `usual_headers`."""
     return {
         name: value
         for name, value in headers.items()

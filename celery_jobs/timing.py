@@ -17,7 +17,7 @@ def job_priority(what: str, value: Any) -> int:
 
 
 def seconds_until(eta: Any, app: Any) -> float:
-    """Storage gets a wait, not an instant, so a clock that is off here does not move the job."""
+    """The wait until `eta`. A storage is given a wait, as its clock may differ from this one."""
     try:
         instant = _parse(eta)
         if instant.tzinfo is None:

@@ -15,7 +15,7 @@ from celery_jobs.storage.paging import PAGE_ROWS
 
 
 def counts(runtime: Runtime, queues: Iterable[str]) -> dict[str, int]:
-    """It cannot see a plain task with an eta once a worker has taken it into its memory."""
+    """Count each queue's messages, but for delayed tasks that a worker holds in its memory."""
     found = {}
     with timed_connection(runtime) as connection:
         for queue in queues:
@@ -31,7 +31,7 @@ def counts(runtime: Runtime, queues: Iterable[str]) -> dict[str, int]:
 
 
 def held_by_workers(runtime: Runtime) -> int:
-    """What `counts` cannot see, from the workers that answer within a second."""
+    """Count the tasks that workers hold unstarted, from those that answer within a second."""
     ask = runtime.app.control.inspect()
     return sum(
         len(tasks) for by in (ask.scheduled(), ask.reserved()) for tasks in (by or {}).values()
@@ -47,15 +47,14 @@ def check_listable(runtime: Runtime) -> None:
 
 
 def records(runtime: Runtime, queues: Iterable[str]) -> Iterator[Record]:
-    """In the broker's own order. It keeps no times, so theirs are the epoch."""
+    """List the messages in the broker's order. It keeps no times, so theirs are the epoch."""
     with timed_connection(runtime) as connection:
         channel = connection.default_channel
         read = _from_redis if runtime.broker is Broker.REDIS else _from_memory
         for queue in queues:
             for message in read(channel, queue):
-                yield (
-                    _wire(message).job(queue, 0, runtime.app).as_record(0)._replace(available_at=0)
-                )
+                job = _message_of(message).job(queue, 0, runtime.app)
+                yield job.as_record(0)._replace(available_at=0)
 
 
 def _from_memory(channel: Any, queue: str) -> Iterable[Any]:
@@ -82,7 +81,7 @@ def _from_redis(channel: Any, queue: str) -> Iterator[Any]:
                 end -= PAGE_ROWS
 
 
-def _wire(message: dict[str, Any]) -> Message:
+def _message_of(message: dict[str, Any]) -> Message:
     properties, body = message.get("properties") or {}, message.get("body") or b""
     if properties.get("body_encoding") == "base64":
         body = base64.b64decode(body)

@@ -38,7 +38,7 @@ class _Handles(Protocol[P]):
 
 
 class SignatureOnClass(OnClass):
-    """The same, typed so that the arguments are checked against `handle`."""
+    """An `OnClass` that is typed so that the arguments are checked against `handle`."""
 
     if TYPE_CHECKING:
 

@@ -22,9 +22,9 @@ def check(cls: Any, job: type) -> None:
 
 
 def settle(cls: Any, job: type) -> None:
-    """For the class of one app's task, which holds only what `task_annotations` has just set."""
+    """Finish the options of one app's task. Its class holds only what `task_annotations` set."""
     annotated = {name: value for name, value in vars(cls).items() if name not in FIXED_OPTIONS}
-    annotated.pop("timeout", None)  # Beside it stand the app's own time limits.
+    annotated.pop("timeout", None)  # It would conflict with the time limits that Celery binds.
     cls.retry_rule = cls.retry_rule.updated(cls.__name__, annotated)
     _normalize(cls)
     for name in _AUTORETRY_OPTIONS:

@@ -18,7 +18,7 @@ _WAITS = (
     "default_retry_delay",
     "retry_kwargs['countdown']",
 )
-#: Those whose misspelling would silently leave a job less protected than its author thinks.
+#: The options whose misspelling would silently leave a job less protected than its author thinks.
 JOB_OPTIONS = {
     "max_attempts",
     "retry_delay",
@@ -105,7 +105,7 @@ class RetryRule:
 
 
 def is_job(task: Any) -> bool:
-    """For the layers beneath `Job`, which cannot import it."""
+    """Whether the task is a `Job`, for the modules that cannot import that class."""
     return hasattr(task, "retry_rule")
 
 

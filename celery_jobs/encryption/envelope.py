@@ -46,7 +46,7 @@ def seal(keyring: Keyring, label: Label, content: bytes) -> bytes:
 
 
 def key_id(data: bytes) -> bytes | None:
-    """Of the key that it needs. None if it is no envelope that this release knows."""
+    """The id of the key that an envelope needs, or None if it has no known format."""
     return data[len(PREFIX) : _SALT] if data.startswith(PREFIX) else None
 
 

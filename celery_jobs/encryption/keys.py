@@ -15,7 +15,7 @@ from celery_jobs.errors import ConfigurationError, DecryptionError
 MIN_KEY_CHARACTERS = 32
 KEY_ID_BYTES = 8
 SALT_BYTES = 16
-#: In each process. Forked children go on with their parent's salt for as many.
+#: Counted in each process. A forked child may use its parent's salt as many times again.
 USES_PER_SALT = 1024
 ADVICE = f"use at least {MIN_KEY_CHARACTERS} (`celery jobs keygen` makes one)"
 
@@ -33,7 +33,7 @@ class Key:
         return AESGCM(HKDFExpand(SHA256(), 32, salt).derive(self._master))
 
     def salt(self) -> bytes:
-        """It changes often, so that no AES key nears GCM's limit of 2**32 random nonces."""
+        """The current salt. It changes often, so that no AES key nears 2**32 random nonces."""
         if not next(self._uses) % USES_PER_SALT:
             self._salt = os.urandom(SALT_BYTES)
         return self._salt
@@ -68,9 +68,9 @@ class Keyring:
         return self._keys[self.ids[0]]
 
     def only(self, key_id: bytes) -> "Keyring":
-        ring = Keyring([])
-        ring._keys, ring.ids = {key_id: self._keys[key_id]}, [key_id]
-        return ring
+        keyring = Keyring([])
+        keyring._keys, keyring.ids = {key_id: self._keys[key_id]}, [key_id]
+        return keyring
 
     def find(self, key_id: bytes) -> Key:
         if key_id not in self._keys:

@@ -104,7 +104,7 @@ _unsettled: "dict[Transaction, weakref.finalize[Any, Any]]" = {}
 
 @cache
 def _watch_celery() -> None:
-    """Not at import: a receiver slows down every task."""
+    """Connect the receivers at first use, not at import: a receiver slows down every task."""
     signals.task_postrun.connect(_after_task, weak=False)
     signals.worker_process_shutdown.connect(_at_exit, weak=False)  # It ends without `atexit`.
 

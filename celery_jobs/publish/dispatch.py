@@ -42,7 +42,7 @@ class Dispatcher:
         self._connection: Any = None
         if options:
             self._read(options)
-        #: For each task of a canvas, and for those that run first.
+        #: The options for every task of a canvas, and those only for the tasks that run first.
         self._for_all: dict[str, Any] = {}
         self._for_first: dict[str, Any] = {}
         if priority is not None:
@@ -83,7 +83,7 @@ class Dispatcher:
                 )
 
     def send_all(self, signatures: Iterable[Signature], runtime: Runtime) -> list[Any]:
-        """If one of them is bad, none is stored."""
+        """Store the jobs in a few writes. If one of the signatures is bad, store none."""
         if runtime.is_eager:
             return [self._run_eagerly(signature, runtime) for signature in signatures]
         is_outermost = not buffer.current_buffer()
@@ -166,7 +166,7 @@ class Dispatcher:
         return runtime.app.AsyncResult(task_id) if result is None else result
 
     def _prepared(self, signature: Any, runtime: Runtime, first: bool) -> Signature:
-        """A copy with the options on each member: Celery gives a chain's only to its first."""
+        """Copy a canvas, with the options on each member: Celery gives them only to the first."""
         signature = maybe_signature(signature, app=runtime.app)
         copy = signature.group() if isinstance(signature, chunks) else signature.clone()
         kind = copy.subtask_type

@@ -34,15 +34,17 @@ def _id_prefix(milliseconds: int) -> str:
 
 
 def send_for_real(app: Any, name: str, args: Any, kwargs: Any, options: dict[str, Any]) -> Any:
-    """In eager mode, where `apply_async` would run the task."""
+    """Send a task even in eager mode, where `apply_async` would run it."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", AlwaysEagerIgnored)
         return app.send_task(name, args, kwargs, **options)
 
 
 class JobSender:
+    """Sends the calls of one Job in one app."""
+
     def __init__(self, task: Any, after: Any) -> None:
-        """`after` is the task as the classes behind `Job` see it."""
+        """`after` is `Job`'s `super()`, whose `apply_async` is the next one to call."""
         self._task, self._app, self._after = task, task.app, after
         self._template: Template | None = None
         self._runtime: Runtime | None = None

@@ -148,8 +148,8 @@ def test_typed_is_an_option_of_both_forms(site):
 
 def store(site, name, body, properties):
     headers = {"task": name, "id": str(len(site.order("got")))}
-    wire = Message("application/json", "utf-8", headers, properties, body)
-    site.jobs.storage.push([NewJob(headers["id"], name, site.queue, 0, wire.pack())])
+    message = Message("application/json", "utf-8", headers, properties, body)
+    site.jobs.storage.push([NewJob(headers["id"], name, site.queue, 0, message.pack())])
 
 
 @forms

@@ -105,8 +105,8 @@ def play(orders, script, holder, passed=False, asynchronous=False, engine=None, 
 
 def check_each_way(orders, script, holder, sent, changed=None, **options):
     """Sync and async, each with `True` or with the holder passed, by turns."""
-    turn = len(script) % 2 == 0
-    for asynchronous, passed in [(False, turn), (False, not turn), (True, turn)]:
+    is_even = len(script) % 2 == 0
+    for asynchronous, passed in [(False, is_even), (False, not is_even), (True, is_even)]:
         orders.reset()
         id = play(orders, script, holder, passed, asynchronous, **options)
         assert orders.changed() == (sent if changed is None else changed)

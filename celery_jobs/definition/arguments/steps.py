@@ -33,7 +33,7 @@ def has_any(name: str, canvas: Any) -> bool:
 
 
 class _Walk:
-    """Copies what it changes, as the caller may use its signatures again."""
+    """Applies a change to each Job's step in a canvas, on copies: the caller may reuse its own."""
 
     def __init__(self, tasks: Any, change: Change, change_items: Any) -> None:
         self._tasks, self._change, self._change_items = tasks, change, change_items
@@ -167,7 +167,7 @@ def receive(tasks: Any, name: str, body: Any) -> Any:
 
 
 def restore(task: Any, args: Any, kwargs: Any, packing: Any) -> Call:
-    """The call of a step whose turn has come. One that cannot be rebuilt goes on as it is."""
+    """Rebuild the arguments of a step that is being sent, or leave them if that fails."""
     call = Call(args or (), kwargs or {}, packing)
     with suppress(WrongArguments):
         call = task.arguments.restore(call)
