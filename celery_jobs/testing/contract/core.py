@@ -54,6 +54,10 @@ class CoreContract:
         time.sleep(0.03)
         assert ids(claim(storage)) == ["due", "now"]
 
+    def test_a_scheduled_job_with_no_delay_left_is_due(self, storage: Storage) -> None:
+        storage.push([job("a", state="scheduled")])
+        assert ids(eventually(lambda: claim(storage))) == ["a"]
+
     def test_ids_may_repeat(self, storage: Storage) -> None:
         storage.push([job("same"), job("same")])
         first, second = claim(storage)

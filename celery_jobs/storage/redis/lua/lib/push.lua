@@ -55,7 +55,7 @@ local function push(jobs)
     -- A prunable job's message is measured as soon as the job enters its lists.
     local write = #jobs > 1 and not job.prunable and defer or call
     job.key, job.created_at = string.format('%d', base + i), created
-    job.available_at = job.delay and at(job.delay)
+    job.available_at = job.delay and at(job.delay) or job.state == 'scheduled' and created or nil
     write('HSET', P .. 'messages', job.key, ARGV[job.message])
     write('ZADD', P .. 'ids', '0', job.id .. '\0' .. job.key)
     set_errors(job.key, job.errors or '')
