@@ -61,7 +61,7 @@ class Template:
         self._pid, self._routes = os.getpid(), app.amqp.routes
         self._options = extract_exec_options(task)
         self._destinations: dict[Any, _Destination | None] = {}
-        self._result: Any = type("AsyncResult", (LazyResult, app.AsyncResult), {})
+        self._result: Any = type("AsyncResult", (LazyResult, app.AsyncResult), {"_job": task})
         self._serializer = task.serializer or conf.task_serializer
         self._compression = self._options["compression"] or conf.task_compression
         self._inherits_priority = conf.task_inherit_parent_priority
@@ -148,7 +148,7 @@ class Template:
             self._signal_after(draft, to)
         if event:
             self._send_event(event)
-        result = self._result.of(id, task.backend, task.ignore_result)
+        result = self._result.of(id)
         if parent:
             parent.add_trail(result)
         return result

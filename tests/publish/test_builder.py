@@ -201,6 +201,7 @@ def test_the_result_is_like_any_other(site):
     assert not hasattr(result, "unknown")
     assert vars(usual).keys() <= vars(result).keys()
     assert (result.parent, result.duplicate, result.on_ready.ready) == (usual, False, False)
+    assert (result.backend, result.ignored) == (site.app.backend, False)
     assert pickle.loads(pickle.dumps(result)) == result
 
 

@@ -113,7 +113,13 @@ ACTIONS = {
 }
 
 
-@pytest.mark.parametrize("action", ACTIONS)
+@pytest.mark.parametrize(
+    "action",
+    [
+        pytest.param(name, marks=[pytest.mark.slow] * (name in ("canvas", "session")))
+        for name in ACTIONS
+    ],
+)
 def test_it_comes_out_unchanged_from_every_line(site, action):
     site.engine, interrupter = create_engine("sqlite://"), Interrupter()
     for landings in count():  # noqa: B007
