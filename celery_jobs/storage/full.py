@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from celery_jobs.errors import ConfigurationError
 from celery_jobs.storage.base import Storage
+from celery_jobs.storage.counters import Take
 from celery_jobs.storage.records import (
     WAITING,
     Change,
@@ -168,9 +169,16 @@ class FullStorage(Storage):
     @abstractmethod
     def snapshot(self, names: Sequence[str], claims: Sequence[Claim] = ()) -> Snapshot: ...
 
-    @abstractmethod
     def commit(self, change: Change) -> bool:
         """Apply all of it and return True, or none of it and return False."""
+        return self.commit_and_take(change, None) is not None
+
+    @abstractmethod
+    def commit_and_take(self, change: Change, take: Take | None) -> int | None:
+        """As `commit`, and return how many groups got a place, or None if the change is refused.
+
+        The take comes before the change's `locks`, which a job that it blocks does not get.
+        """
 
     @abstractmethod
     def peek_wait_queue(self, wait_queue: str, queue: str, limit: int) -> list[float]:

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import ClassVar, Literal, NamedTuple
 
+from celery_jobs.storage.counters import Bound, Increment
+
 #: Jobs use -100 to 100. A plain task may bring any priority that RabbitMQ allows.
 MAX_PRIORITY = 255
 #: A storage may end a claim early once its messages add up to more than this.
@@ -199,6 +201,9 @@ class Change:
     #: It is refused unless each of these values, and each of these claims, is as it was seen.
     expected: dict[str, bytes | None] = field(default_factory=dict)
     claims: list[Claim] = field(default_factory=list)
+    #: For those of the claims whose state matters too.
+    claim_states: dict[Claim, ClaimState] = field(default_factory=dict)
+    bounds: list[Bound] = field(default_factory=list)
     #: By name: the new value (None deletes it) and its seconds to live (None for no limit).
     values: dict[str, tuple[bytes | None, float | None]] = field(default_factory=dict)
     locks: dict[Claim, str] = field(default_factory=dict)
@@ -206,12 +211,15 @@ class Change:
     jobs: list[NewJob] = field(default_factory=list)
     #: By key.
     cancel: list[int] = field(default_factory=list)
+    increments: list[Increment] = field(default_factory=list)
+    #: By semaphore: the keys of the jobs that give up their places. As many jobs are woken.
+    frees: dict[str, list[int]] = field(default_factory=dict)
     wakes: list[Wake] = field(default_factory=list)
 
     @property
     def must_last(self) -> bool:
         """Whether to wait until it is durable. Losing any other only makes jobs run again."""
-        return bool(self.jobs or self.values or self.cancel or self.locks)
+        return bool(self.jobs or self.values or self.cancel or self.locks or self.increments)
 
 
 @dataclass(frozen=True)

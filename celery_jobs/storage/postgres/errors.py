@@ -4,8 +4,6 @@ import psycopg
 
 from celery_jobs.errors import ConfigurationError, Contention, QueueUnavailable, StorageRefused
 
-#: What the function `expect` raises.
-CONFLICT = "JB001"
 #: A deadlock, or a serialization failure.
 ROLLED_BACK = ("40000", "40001", "40P01")
 #: No such schema, table, function, column or type, or a prepared statement that no longer fits.
@@ -52,4 +50,4 @@ def translate_login(error: psycopg.OperationalError) -> Exception:
 
 
 def leaves_session_intact(error: psycopg.Error) -> bool:
-    return error.sqlstate in (CONFLICT, _LOCK_TIMEOUT, *ROLLED_BACK)
+    return error.sqlstate in (_LOCK_TIMEOUT, *ROLLED_BACK)

@@ -16,20 +16,8 @@ SET LOCAL synchronous_commit = off
 -- As in the function `finish`.
 SET LOCAL lock_timeout = '250ms'
 
--- name: savepoint
-SAVEPOINT celery_jobs
-
--- name: release_savepoint
-RELEASE SAVEPOINT celery_jobs
-
--- name: undo_savepoint
-ROLLBACK TO SAVEPOINT celery_jobs; RELEASE SAVEPOINT celery_jobs
-
 -- name: push
 SELECT {schema}.push_jobs($jobs, $bodies, $has_rare_jobs, $queues)
-
--- name: finish
-SELECT {schema}.finish($keys, string_to_array($tokens, ','), $outcomes, $bodies)
 
 -- name: finish_and_claim
 -- A crash of the server can undo this, which makes a job run again and loses none.
@@ -48,8 +36,8 @@ SELECT {schema}.reap(least($instant, $now))
 -- name: wake
 SELECT {schema}.wake($wait_queue, $queue, $jobs, $delay)
 
--- name: expect
-SELECT {schema}.expect($names, $seen, $keys, string_to_array($tokens, ','))
+-- name: apply_change
+SELECT {schema}.apply_change($change, $bodies, $counters_lock_timeout)
 
 -- name: retry
 WITH retried AS (

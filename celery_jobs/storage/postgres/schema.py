@@ -9,6 +9,7 @@ from psycopg import errors
 from psycopg.rows import tuple_row
 
 from celery_jobs.errors import ConfigurationError, Contention, QueueUnavailable
+from celery_jobs.storage.full import CONTROL_TOPIC
 from celery_jobs.storage.postgres.connection import Connection
 from celery_jobs.storage.sql import queries
 from celery_jobs.storage.sql.values import EXPIRED_PER_WRITE
@@ -111,15 +112,16 @@ class Schema:
 
     def _run_next_scripts(self, connection: Connection, is_new: bool) -> None:
         scripts = _scripts(self.name)
+        last_step = ["functions_2", "counters_2", "version_2"]
         if is_new:
             [(has_schema, _)] = connection.execute(self._sql["inspect"]).fetchall()
             if not has_schema:
                 connection.execute(self._sql["create_schema"])
-            names = ["version_1", "prepare_2", "functions_2", "version_2"]
+            names = ["version_1", "prepare_2", *last_step]
         else:
             connection.execute(self._sql["act_as_owner"])
             [(is_prepared,)] = connection.execute(self._sql["is_prepared_for_2"]).fetchall()
-            names = ["functions_2", "version_2"] if is_prepared else ["prepare_2"]
+            names = last_step if is_prepared else ["prepare_2"]
             if is_prepared:
                 time.sleep(SETTLE_SECONDS)
         for name in names:
@@ -132,6 +134,8 @@ def _scripts(schema: str) -> dict[str, str]:
         "version_1.sql",
         "version_2.sql",
         "functions.sql",
+        "counters.sql",
+        control_topic=CONTROL_TOPIC,
         schema=schema,
         expired_per_write=EXPIRED_PER_WRITE,
         **queries.load(__package__, "fragments.sql", schema=schema),

@@ -11,9 +11,11 @@ from typing import Any
 import msgspec
 
 from celery_jobs.errors import StorageRefused
+from celery_jobs.storage.counters import Take
 from celery_jobs.storage.full import CONTROL_TOPIC
-from celery_jobs.storage.records import Claim, NewJob, Outcome, Record
+from celery_jobs.storage.records import Change, Claim, NewJob, Outcome, Record, Value
 from celery_jobs.storage.sql import queries
+from celery_jobs.storage.sql.values import EXPIRED_PER_WRITE
 
 #: PostgreSQL hangs up on a request of 1 GiB, which would look like an outage.
 MAX_REQUEST_BYTES = 1_000_000_000
@@ -53,13 +55,17 @@ def parameters(name: str, values: dict[str, Any]) -> dict[str, Any]:
         bodies = _Bodies()
         pushed = _push(values["jobs"], bodies)
         return {**pushed, "jobs": _json(pushed["jobs"]), "bodies": bodies.joined()}
-    if name in ("finish", "finish_and_claim"):
-        return values | _finish(values["outcomes"])
+    if name == "finish_and_claim":
+        bodies = _Bodies()
+        ended = _finish(values["outcomes"], bodies)
+        outcomes = ended["outcomes"] and _json(ended["outcomes"])
+        return {**values, **ended, "outcomes": outcomes, "bodies": bodies.joined()}
     if name == "renew":
         return values | _claims(values["claims"])
-    if name == "expect":
-        seen = {"names": list(values["values"]), "seen": list(values["values"].values())}
-        return seen | _claims(values["claims"])
+    if name == "apply_change":
+        bodies = _Bodies()
+        change = _json(_change(values["change"], values["take"], bodies))
+        return {**values, "change": change, "bodies": bodies.joined()}
     if name == "retry":
         return _retry(values["jobs"])
     return values
@@ -142,15 +148,14 @@ def _push(jobs: Sequence[NewJob], bodies: _Bodies) -> dict[str, Any]:
     }
 
 
-def _finish(outcomes: Sequence[Outcome]) -> dict[str, Any]:
-    bodies, completed, others = _Bodies(), [], []
+def _finish(outcomes: Sequence[Outcome], bodies: _Bodies) -> dict[str, Any]:
+    completed, others = [], []
     for outcome in outcomes:
         if outcome.action == "complete" and not (outcome.follow_ups or outcome.values):
             completed.append(outcome.claim)
         else:
             others.append(_outcome(outcome, bodies))
-    encoded = _json(others) if others else None
-    return {**_claims(completed), "outcomes": encoded, "bodies": bodies.joined()}
+    return {**_claims(completed), "outcomes": others or None}
 
 
 def _outcome(outcome: Outcome, bodies: _Bodies) -> dict[str, Any]:
@@ -161,13 +166,41 @@ def _outcome(outcome: Outcome, bodies: _Bodies) -> dict[str, Any]:
     if new := outcome.replacement:
         row |= {"queue": new.queue, "priority": new.priority, **bodies.place(new.message)}
     if outcome.values:
-        row["results"] = [
-            {"name": v.name, "ttl": v.ttl, **({} if v.data is None else bodies.place(v.data))}
-            for v in outcome.values
-        ]
+        row["results"] = [_value(value, bodies) for value in outcome.values]
     if outcome.follow_ups:
         row |= _push(outcome.follow_ups, bodies)
     return row
+
+
+def _value(value: Value, bodies: _Bodies) -> dict[str, Any]:
+    place = {} if value.data is None else bodies.place(value.data)
+    return {"name": value.name, "ttl": value.ttl, **place}
+
+
+def _change(change: Change, take: Take | None, bodies: _Bodies) -> dict[str, Any]:
+    """Parts that are empty are left out."""
+    counters = [*change.frees, *(increment.name for increment in change.increments)]
+    counters += [limit.name for limit in take.limits] if take else []
+    read = [*change.expected, *(bound.name for bound in change.bounds)]
+    states = {claim: state._asdict() for claim, state in change.claim_states.items()}
+    parts = {
+        # The values to lock, and whether each is a counter.
+        "names": dict.fromkeys(read, False) | dict.fromkeys(counters, True),
+        "expected": [_value(Value(*seen), bodies) for seen in change.expected.items()],
+        "claims": [claim._asdict() | states.get(claim, {}) for claim in change.claims],
+        "bounds": [bound._asdict() for bound in change.bounds],
+        "values": [_value(Value(name, *new), bodies) for name, new in change.values.items()],
+        "take": take and take.as_json(),
+        "locks": [{**claim._asdict(), "locks": locks} for claim, locks in change.locks.items()],
+        "finish": change.outcomes and _finish(change.outcomes, bodies),
+        "push": change.jobs and _push(change.jobs, bodies),
+        "cancel": sorted(change.cancel),  # One locking order for everyone.
+        "increments": [increment._asdict() for increment in change.increments],
+        "frees": change.frees,
+        "wakes": [wake._asdict() for wake in change.wakes],
+        "expire": EXPIRED_PER_WRITE * (len(change.values) + len(counters)),
+    }
+    return {name: part for name, part in parts.items() if part}
 
 
 def _retry(jobs: Sequence[Record]) -> dict[str, Any]:

@@ -15,13 +15,22 @@ from psycopg.rows import tuple_row
 
 from celery_jobs.errors import ConfigurationError, StorageRefused
 from celery_jobs.storage.base import Watcher, interleave, new_token
+from celery_jobs.storage.counters import Take
 from celery_jobs.storage.postgres import errors, statements
 from celery_jobs.storage.postgres.connection import Connection, Listener
 from celery_jobs.storage.postgres.pool import Pool
 from celery_jobs.storage.postgres.schema import Schema
 from celery_jobs.storage.postgres.statements import check_size, parameters
-from celery_jobs.storage.records import CLAIM_BYTES, Claim, ClaimRequest, NewJob, Outcome, Record
-from celery_jobs.storage.sql.queries import Conflict, Statement, Written, to_record
+from celery_jobs.storage.records import (
+    CLAIM_BYTES,
+    Change,
+    Claim,
+    ClaimRequest,
+    NewJob,
+    Outcome,
+    Record,
+)
+from celery_jobs.storage.sql.queries import Statement, Written, to_record
 from celery_jobs.storage.sql.storage import SQLStorage
 
 T = TypeVar("T")
@@ -74,6 +83,18 @@ class PostgresStorage(SQLStorage):
     def retry(self, jobs: Sequence[Record]) -> int:
         retried = sum(count for count, _ in self._call("retry", {"jobs": jobs}))
         return self._after_changing_failures(retried)
+
+    def commit_and_take(self, change: Change, take: Take | None) -> int | None:
+        is_a_workers = bool(change.claims or change.outcomes or change.locks)
+        timeout = str(self._schema.lock_timeout_ms) if is_a_workers else None
+        values = {"change": change, "take": take, "counters_lock_timeout": timeout}
+        [result] = self._write(
+            [("apply_change", values)],
+            durable=change.must_last or bool(take),
+            brief_wait=is_a_workers,
+        )
+        [(taken,)] = result.rows
+        return None if taken is None else int(taken)
 
     def watch(self) -> Watcher | None:
         connection = self._pool.connect(time.monotonic() + self._pool.timeout)
@@ -147,8 +168,6 @@ class PostgresStorage(SQLStorage):
             except UnicodeEncodeError as error:
                 raise StorageRefused(f"PostgreSQL cannot store this text: {error}") from error
             except psycopg.Error as error:
-                if error.sqlstate == errors.CONFLICT:
-                    raise Conflict from None
                 if error.sqlstate in errors.SCHEMA_IS_MISSING and not has_reconnected:
                     self._pool.close()  # A new connection makes or migrates the schema.
                     has_reconnected = True
@@ -224,8 +243,6 @@ class _InCallersTransaction(PostgresStorage):
         try:
             return work(self._connection)
         except psycopg.Error as error:
-            if error.sqlstate == errors.CONFLICT:
-                raise Conflict from None
             if error.sqlstate in errors.SCHEMA_IS_MISSING:
                 self._schema.identity = None  # The next `within` makes or migrates the schema.
             raise
@@ -248,20 +265,3 @@ class _InCallersTransaction(PostgresStorage):
         return self._use(
             lambda _: cursor.execute(sql, bound, prepare=False, binary=True).fetchall()
         )
-
-    def _run_script(
-        self, connection: psycopg.Connection[Any], script: Sequence[Statement]
-    ) -> list[Written]:
-        is_idle = connection.pgconn.transaction_status == TransactionStatus.IDLE
-        if (connection.autocommit and is_idle) or all(name != "expect" for name, _ in script):
-            return super()._run_script(connection, script)
-        # A conflict must not end the caller's transaction.
-        guarded: list[Statement] = [("savepoint", {}), *script, ("release_savepoint", {})]
-        try:
-            _, *results, _ = super()._run_script(connection, guarded)
-        except psycopg.Error:
-            if connection.pgconn.transaction_status == TransactionStatus.INERROR:
-                with suppress(psycopg.Error):  # The transaction had failed before the savepoint.
-                    psycopg.Cursor(connection).execute(self._sql["undo_savepoint"], prepare=False)
-            raise
-        return results

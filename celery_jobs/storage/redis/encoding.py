@@ -9,7 +9,17 @@ from typing import Any
 import msgspec
 
 from celery_jobs.errors import StorageRefused
-from celery_jobs.storage.records import MAX_PRIORITY, Claim, NewJob, Outcome, Record, State, Value
+from celery_jobs.storage.counters import Take
+from celery_jobs.storage.records import (
+    MAX_PRIORITY,
+    Change,
+    Claim,
+    NewJob,
+    Outcome,
+    Record,
+    State,
+    Value,
+)
 
 #: Redis keeps times as 64-bit milliseconds.
 MAX_SECONDS = 1e15
@@ -121,6 +131,24 @@ class Payload:
                 "message": self.blob(new.message),
             }
         return fields
+
+
+def counter_fields(change: Change, take: Take | None) -> dict[str, Any]:
+    """The parts of a change that lua/lib/counters.lua takes, and the states of its claims."""
+    return {
+        "states": [
+            {"key": str(claim.key), **state._asdict()}
+            for claim, state in change.claim_states.items()
+        ],
+        "bounds": [bound._asdict() for bound in change.bounds],
+        "increments": [
+            {"name": one.name, "amounts": one.amounts, "fields": one.fields}
+            | given(ttl=milliseconds(one.ttl))
+            for one in change.increments
+        ],
+        "frees": change.frees,
+        **given(take=take and take.as_json()),
+    }
 
 
 def _check_job(job: NewJob) -> None:

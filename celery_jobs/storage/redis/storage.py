@@ -8,6 +8,7 @@ from operator import attrgetter
 from typing import Any
 
 from celery_jobs.storage.base import Watcher, new_token
+from celery_jobs.storage.counters import Take
 from celery_jobs.storage.full import CONTROL_TOPIC
 from celery_jobs.storage.paging import STEP_ROWS
 from celery_jobs.storage.records import (
@@ -28,6 +29,7 @@ from celery_jobs.storage.redis.encoding import (
     MAX_SECONDS,
     Payload,
     claim_lists,
+    counter_fields,
     failure_fields,
     given,
     prefix_pattern,
@@ -194,7 +196,7 @@ class RedisStorage(RedisListing, RedisValues):
         held = {claim: ClaimState(job.get("ties", ""), "cancelled" in job) for claim, job in found}
         return Snapshot(float(now), dict(zip(names, values, strict=True)), held)
 
-    def commit(self, change: Change) -> bool:
+    def commit_and_take(self, change: Change, take: Take | None) -> int | None:
         payload = Payload()
         request = {
             **claim_lists(change.claims),
@@ -208,12 +210,14 @@ class RedisStorage(RedisListing, RedisValues):
             "jobs": payload.jobs(change.jobs),
             "cancel": list(map(str, change.cancel)),
             "wakes": [{**wake._asdict(), "delay": seconds(wake.delay)} for wake in change.wakes],
+            **counter_fields(change, take),
             "control_topic": CONTROL_TOPIC,
             "seen_key": self._seen_key,
         }
-        dropped = self._send("commit", request, payload, replicated=change.must_last)
-        _warn_of(dropped or ())
-        return dropped is not None
+        reply = self._send("commit", request, payload, replicated=change.must_last or bool(take))
+        taken, dropped = reply or (None, ())
+        _warn_of(dropped)
+        return None if taken is None else int(taken)
 
     def peek_wait_queue(self, wait_queue: str, queue: str, limit: int) -> list[float]:
         if not limit:

@@ -52,9 +52,6 @@ DELETE FROM {jobs} WHERE token IS NULL AND key {among} (
 UPDATE {jobs} SET cancelled = TRUE, state = 'ready', deadline = NULL
 WHERE state IN ('ready', 'scheduled', 'blocked') AND queue = $queue AND ties <> '' AND NOT cancelled
 
--- name: set_locks
-UPDATE {jobs} SET ties = $locks WHERE key = $key AND token = $token
-
 -- name: pause
 INSERT INTO {paused} (queue) VALUES ($queue) ON CONFLICT DO NOTHING
 

@@ -25,10 +25,6 @@ class Written(NamedTuple):
     rows: list[Any]
 
 
-class Conflict(Exception):
-    """What the statement "expect" raises."""
-
-
 def load(package: str, *filenames: str, **names: object) -> dict[str, str]:
     """Each statement under its `-- name:` line, with `{placeholders}` filled in."""
     statements: dict[str, str] = {}

@@ -12,7 +12,6 @@ from celery_jobs.storage.full import CONTROL_TOPIC
 from celery_jobs.storage.paging import PAGE_ROWS, STEP_ROWS, by_size, list_pending
 from celery_jobs.storage.records import (
     WAITING,
-    Change,
     Claim,
     ClaimRequest,
     ClaimState,
@@ -24,12 +23,11 @@ from celery_jobs.storage.records import (
     Retention,
     Snapshot,
     State,
-    Value,
     Wake,
 )
-from celery_jobs.storage.sql.queries import Conflict, Statement, to_record
+from celery_jobs.storage.sql.queries import to_record
 from celery_jobs.storage.sql.retention import FORGET_USAGE, prune
-from celery_jobs.storage.sql.values import SQLValues, value_statements
+from celery_jobs.storage.sql.values import SQLValues
 
 BACKFILL_ROWS = 5000
 #: Long enough for a writer that polls for SQLite's lock to get in between two steps.
@@ -39,7 +37,7 @@ BACKFILL_ATTEMPTS = 4
 
 
 class SQLStorage(SQLValues):
-    """Each dialect has its own form of these statements: push, finish, expect and backfill."""
+    """Each dialect has its own form of these statements: push, wake and backfill."""
 
     _is_backfilled = False
 
@@ -197,26 +195,6 @@ class SQLStorage(SQLValues):
         return Snapshot(
             now, dict.fromkeys(names) | dict(values), {c: held[c] for c in claims if c in held}
         )
-
-    def commit(self, change: Change) -> bool:
-        statements: list[Statement] = [
-            ("expect", {"values": change.expected, "claims": change.claims})
-        ]
-        statements += value_statements([Value(n, *new) for n, new in change.values.items()])
-        statements += [("set_locks", {**c._asdict(), "locks": t}) for c, t in change.locks.items()]
-        statements += [("finish", {"outcomes": change.outcomes})] if change.outcomes else []
-        statements += [("push", {"jobs": change.jobs})] if change.jobs else []
-        statements += [("cancel", {"key": key}) for key in sorted(change.cancel)]
-        statements += [("wake", wake._asdict()) for wake in change.wakes]
-        is_a_workers = bool(change.claims or change.outcomes or change.locks)
-        try:
-            self._write(statements, durable=self._syncs(change), brief_wait=is_a_workers)
-        except Conflict:
-            return False
-        return True
-
-    def _syncs(self, change: Change) -> bool:
-        return change.must_last
 
     def peek_wait_queue(self, wait_queue: str, queue: str, limit: int) -> list[float]:
         rows = self._read("peek", wait_queue=wait_queue, queue=queue, limit=limit)

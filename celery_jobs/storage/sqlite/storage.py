@@ -7,10 +7,11 @@ from sqlite3 import Connection
 from typing import Any, TypeVar
 
 from celery_jobs.storage.base import Watcher
+from celery_jobs.storage.counters import Take
 from celery_jobs.storage.records import Change, Claim, ClaimRequest, Outcome, Record
 from celery_jobs.storage.sql.queries import Statement, Written
 from celery_jobs.storage.sql.storage import SQLStorage
-from celery_jobs.storage.sqlite import permissions
+from celery_jobs.storage.sqlite import counters, permissions
 from celery_jobs.storage.sqlite.database import Database
 from celery_jobs.storage.sqlite.eraser import Eraser
 from celery_jobs.storage.sqlite.transaction import Transaction
@@ -118,9 +119,12 @@ class SQLiteStorage(SQLStorage):
     def close(self) -> None:
         self._database.close()
 
-    def _syncs(self, change: Change) -> bool:
+    def commit_and_take(self, change: Change, take: Take | None) -> int | None:
         # A power cut that undoes a worker's change also ends that worker.
-        return not change.claims and change.must_last
+        durable = not change.claims and (change.must_last or bool(take))
+        return self._transact(
+            lambda t: counters.apply_change(t, change, take), set(), durable=durable
+        )
 
     def _query(self, statements: Sequence[Statement]) -> list[list[Any]]:
         def run(db: Connection) -> list[list[Any]]:

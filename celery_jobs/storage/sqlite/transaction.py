@@ -16,14 +16,16 @@ from celery_jobs.storage.records import (
     CLAIM_BYTES,
     Claim,
     ClaimRequest,
+    ClaimState,
     NewJob,
     Outcome,
     Record,
+    Value,
     Wake,
 )
 from celery_jobs.storage.sql import queries
 from celery_jobs.storage.sql.interrupts import with_cleanup
-from celery_jobs.storage.sql.queries import Conflict, Written, to_record
+from celery_jobs.storage.sql.queries import Written, to_record
 from celery_jobs.storage.sql.values import value_statements
 
 #: Jobs with messages up to this size need no padding, and are inserted this many at a time.
@@ -63,7 +65,7 @@ SQL = queries.load_shared(**_NAMES) | queries.load(
 )
 #: The statements that return the topics to notify.
 _NOTIFYING = frozenset({"release", "requeue", "cancel", "wake", "reap"})
-_OPERATIONS = frozenset({"push", "finish", "expect", "backfill"})
+_OPERATIONS = frozenset({"push", "backfill"})
 #: The parameters that are lists, which statements read with `json_each`.
 _LISTS = frozenset({"keys", "names", "ids", "queues"})
 
@@ -71,10 +73,10 @@ _LISTS = frozenset({"keys", "names", "ids", "queues"})
 class Transaction:
     def __init__(self, connection: Connection, topics: set[str]) -> None:
         """`topics` collects those whose watchers are to be notified after the commit."""
-        self._db, self._topics, self._now = connection, topics, time.time()
+        self._db, self._topics, self.now = connection, topics, time.time()
 
     def rows(self, name: str, values: dict[str, Any]) -> list[Any]:
-        values = {**values, "now": self._now}
+        values = {**values, "now": self.now}
         for parameter in _LISTS.intersection(values):
             values[parameter] = json.dumps(values[parameter])
         return self._db.execute(SQL[name], values).fetchall()
@@ -85,7 +87,7 @@ class Transaction:
             return Written(0, [])
         cursor = self._db.cursor()
         rows = with_cleanup(
-            lambda: cursor.execute(SQL[name], {**values, "now": self._now}).fetchall(), cursor.close
+            lambda: cursor.execute(SQL[name], {**values, "now": self.now}).fetchall(), cursor.close
         )
         if name in _NOTIFYING:
             self._topics.update([topic for (topic,) in rows])
@@ -95,15 +97,15 @@ class Transaction:
         singles = len(jobs)
         if singles > CHUNK_JOBS and max([len(job.message) for job in jobs]) <= SMALL_BYTES:
             singles = (singles - 1) % CHUNK_JOBS + 1
-        self._db.executemany(SQL["push"], [(*job, self._now) for job in jobs[:singles]])
+        self._db.executemany(SQL["push"], [(*job, self.now) for job in jobs[:singles]])
         for start in range(singles, len(jobs), CHUNK_JOBS):
             fields = chain.from_iterable(jobs[start : start + CHUNK_JOBS])
-            self._db.execute(SQL["push_chunk"], (*fields, self._now))
+            self._db.execute(SQL["push_chunk"], (*fields, self.now))
         self._topics.update([job.queue for job in jobs if job.state != "failed"])
         if sizes := [len(job.message) + len(job.errors) for job in jobs if job.prunable]:
             self.run("add_usage", {"jobs": len(sizes), "bytes": sum(sizes)})
         for wake in {Wake(j.wait_queue or "", j.queue) for j in jobs if j.state == "blocked"}:
-            self.run("wake", wake._asdict())
+            self.wake(wake)
 
     def finish(self, outcomes: Sequence[Outcome]) -> None:
         if held := [outcome for outcome in outcomes if outcome.follow_ups or outcome.values]:
@@ -117,8 +119,7 @@ class Transaction:
         for token, keys in completed.items():
             self._db.execute(SQL["complete"], {"token": token, "keys": str(keys)})
         if held:
-            for name, values in value_statements([v for outcome in held for v in outcome.values]):
-                self.run(name, values)
+            self.write_values([value for outcome in held for value in outcome.values])
             if follow_ups := [job for outcome in held for job in outcome.follow_ups]:
                 self.push(follow_ups)
 
@@ -131,22 +132,29 @@ class Transaction:
             self.run("add_failure_usage", values)
 
     def _whose_claim_holds(self, outcomes: Sequence[Outcome]) -> Iterator[Outcome]:
-        held = self._held([outcome.claim for outcome in outcomes])
+        held = self.held([outcome.claim for outcome in outcomes])
         for outcome in outcomes:
             if outcome.claim in held:
-                held.remove(outcome.claim)
+                del held[outcome.claim]
                 yield outcome
 
-    def _held(self, claims: Sequence[Claim]) -> set[Claim]:
+    def held(self, claims: Sequence[Claim]) -> dict[Claim, ClaimState]:
+        """The present claims on these claims' jobs."""
         rows = self.rows("held", {"keys": [claim.key for claim in claims]}) if claims else []
-        return {Claim(key, token) for key, token, _, _ in rows}
+        return {
+            Claim(key, token): ClaimState(locks, bool(cancelled))
+            for key, token, locks, cancelled in rows
+        }
 
-    def expect(self, values: dict[str, bytes | None], claims: Sequence[Claim]) -> None:
-        found = dict(self.rows("get_values", {"names": list(values)}))
-        if not self._held(claims).issuperset(claims):
-            raise Conflict
-        if any(found.get(name) != value for name, value in values.items()):
-            raise Conflict
+    def values(self, names: list[str]) -> dict[str, bytes]:
+        return dict(self.rows("get_values", {"names": names})) if names else {}
+
+    def write_values(self, values: Sequence[Value]) -> None:
+        for name, parameters in value_statements(values):
+            self.run(name, parameters)
+
+    def wake(self, wake: Wake) -> None:
+        self.run("wake", wake._asdict())
 
     def backfill(self, limit: int) -> None:
         [(start,)] = self.rows("backfill_start", {"limit": limit})
@@ -156,11 +164,11 @@ class Transaction:
     def claim(self, request: ClaimRequest) -> list[Record]:
         db, limit = self._db, request.limit
         if request.reap:
-            self.run("reap", {"instant": self._now})
+            self.run("reap", {"instant": self.now})
         if not limit:
             return []
         for queue in request.queues:
-            wanted = {"queue": queue, "now": self._now, "limit": max(limit, STEP_ROWS)}
+            wanted = {"queue": queue, "now": self.now, "limit": max(limit, STEP_ROWS)}
             if due := db.execute(SQL["due"], wanted).fetchall():
                 db.executemany(SQL["promote"], due)
         values = {"min_priority": request.min_priority, "limit": limit, "token": new_token()}
@@ -174,7 +182,7 @@ class Transaction:
         # A cursor that stays open would keep the connection on an old snapshot.
         if jobs := with_cleanup(choose, lambda: list(map(Cursor.close, cursors))):
             keys = str([job.key for job in jobs])
-            db.execute(SQL["take"], {**values, "keys": keys, "deadline": self._now + request.lease})
+            db.execute(SQL["take"], {**values, "keys": keys, "deadline": self.now + request.lease})
         return jobs
 
 

@@ -120,3 +120,6 @@ WHERE state || '' = 'blocked' AND key IN (
     ORDER BY priority DESC, key LIMIT $jobs
 )
 RETURNING queue
+
+-- name: set_locks
+UPDATE {jobs} SET ties = $locks WHERE key = $key AND token = $token

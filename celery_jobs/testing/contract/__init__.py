@@ -4,6 +4,7 @@ import pytest
 
 from celery_jobs.storage import FullStorage, Storage
 from celery_jobs.testing.contract.core import CoreContract
+from celery_jobs.testing.contract.counters import CounterContract
 from celery_jobs.testing.contract.listings import ListingContract
 from celery_jobs.testing.contract.maintenance import MaintenanceContract
 from celery_jobs.testing.contract.outcomes import OutcomeContract
@@ -12,7 +13,9 @@ from celery_jobs.testing.contract.transactions import TransactionContract
 __all__ = ["CoreContract", "FullContract", "StorageContract"]
 
 
-class FullContract(ListingContract, OutcomeContract, TransactionContract, MaintenanceContract):
+class FullContract(
+    ListingContract, OutcomeContract, TransactionContract, CounterContract, MaintenanceContract
+):
     """What a `FullStorage` must do besides `CoreContract`."""
 
 

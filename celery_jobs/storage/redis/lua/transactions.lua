@@ -8,7 +8,7 @@ end
 return {at(0), values, held}
 
 -- name: commit
--- uses: lists claims push values finish remove
+-- uses: lists claims push values finish remove counters
 for _, expected in ipairs(request.expected) do
   local seen = expected.data and ARGV[expected.data] or false
   if call('GET', P .. 'value:' .. expected.name) ~= seen then return false end
@@ -16,12 +16,23 @@ end
 for i, key in ipairs(request.keys) do
   if not holds(key, request.tokens[i]) then return false end
 end
+for _, seen in ipairs(request.states) do
+  local job = load(seen.key) or {}
+  if (job.ties or '') ~= seen.locks or (job.cancelled or false) ~= seen.cancelled then
+    return false
+  end
+end
+for _, bound in ipairs(request.bounds) do
+  if not is_within(bound) then return false end
+end
 if #request.keys > 0 or #request.ended.keys > 0 or #request.jobs == 0 then
   allow_when_full()
 else
   call('SETRANGE', P .. 'nothing', 0, '')  -- A full Redis refuses this, and it makes no key.
 end
 write_values(request.values)
+local wanted = request.take
+local taken = wanted and take(wanted.limits, wanted.groups, wanted.queue) or 0
 for _, new in ipairs(request.locks) do
   if holds(new.key, new.token) then
     local job = load(new.key)
@@ -32,8 +43,10 @@ end
 local dropped = finish(request.ended)
 push(request.jobs)
 cancel(request.cancel)
+for _, one in ipairs(request.increments) do increment(one) end
+for name, keys in pairs(request.frees) do free(name, keys) end
 for _, one in ipairs(request.wakes) do wake(one.wait_queue, one.queue, one.jobs, one.delay) end
-return reply(dropped)
+return reply({taken, dropped})
 
 -- name: peek_wait_queue
 -- uses: lists

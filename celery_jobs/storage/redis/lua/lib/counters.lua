@@ -1,0 +1,147 @@
+-- The operations that storage/counters.py describes. Needs lists, claims, push, values and finish.
+
+local function read_json(name)
+  local text = call('GET', P .. 'value:' .. name)
+  return text and cjson.decode(text) or {}
+end
+
+-- cjson would round numbers to 14 digits, and write an empty list as an object.
+local function to_json(item)
+  if type(item) == 'number' then return string.format('%.17g', item) end
+  if type(item) ~= 'table' then return cjson.encode(item) end
+  local parts = {}
+  if #item > 0 or next(item) == nil then
+    for i, one in ipairs(item) do parts[i] = to_json(one) end
+    return '[' .. table.concat(parts, ',') .. ']'
+  end
+  for name, one in pairs(item) do parts[#parts + 1] = cjson.encode(name) .. ':' .. to_json(one) end
+  return '{' .. table.concat(parts, ',') .. '}'
+end
+
+local function number_of(field) return field == true and 1 or tonumber(field) or 0 end
+
+local function is_within(bound)
+  local fields, sum = read_json(bound.name), 0
+  for field, weight in pairs(bound.weights) do sum = sum + weight * number_of(fields[field]) end
+  return sum >= (tonumber(bound.at_least) or sum) and sum <= (tonumber(bound.at_most) or sum)
+end
+
+local function increment(change)
+  local fields = read_json(change.name)
+  for field, amount in pairs(change.amounts) do
+    if type(amount) == 'table' then
+      local list = fields[field] or {}
+      for i, one in ipairs(amount) do list[i] = (list[i] or 0) + one end
+      fields[field] = list
+    else
+      fields[field] = number_of(fields[field]) + amount
+    end
+  end
+  for field, new in pairs(change.fields) do fields[field] = new end
+  set_value(change, next(fields) and to_json(fields) or '{}')
+end
+
+local function set_of(keys)
+  local set = {}
+  for _, key in ipairs(keys) do set[tonumber(key)] = true end
+  return set
+end
+
+local function filter(items, keeps)
+  local kept = {}
+  for _, item in ipairs(items) do
+    if keeps(item) then kept[#kept + 1] = item end
+  end
+  return kept
+end
+
+local function free(name, keys)
+  local semaphore, freed = read_json(name), set_of(keys)
+  if not semaphore.holders then return end
+  semaphore.holders = filter(semaphore.holders, function(holder) return not freed[holder[1]] end)
+  if #semaphore.holders > 0 then
+    set_value({name = name}, to_json(semaphore))
+  else
+    call('DEL', P .. 'value:' .. name)
+  end
+  for _, waiting in ipairs(semaphore.lines) do wake(waiting[1], waiting[2], #keys, 0) end
+end
+
+-- Returns a limit's state, without the places that have become free, and its room.
+local function read_limit(limit, groups)
+  local state, used = read_json(limit.name), 0
+  if limit.seconds then
+    state = filter(state, function(slice) return slice[1] > now end)
+    for _, slice in ipairs(state) do used = used + slice[2] end
+  else
+    local asking = {}
+    for _, group in ipairs(groups) do asking[group[1][1]] = true end
+    state.lines = state.lines or {}
+    state.holders = filter(state.holders or {}, function(holder) return not asking[holder[1]] end)
+    if #state.holders + #groups > limit.places then
+      state.holders = filter(state.holders, function(holder)
+        return holds(string.format('%d', holder[1]), holder[2])
+      end)
+    end
+    used = #state.holders
+  end
+  return state, math.max(0, limit.places - used)
+end
+
+local function add_wait_queue(semaphore, wait_queue, queue)
+  for _, waiting in ipairs(semaphore.lines) do
+    if waiting[1] == wait_queue and waiting[2] == queue then return end
+  end
+  table.insert(semaphore.lines, {wait_queue, queue})
+end
+
+local function charge_window(limit, window, taken)
+  local ends, last = math.ceil((now + limit.seconds) / limit.step) * limit.step, window[#window]
+  if last and last[1] >= ends then
+    last[2], ends = last[2] + taken, last[1]
+  else
+    table.insert(window, {ends, taken})
+  end
+  local ttl = string.format('%d', math.ceil((ends - now + 1) * 1000))
+  set_value({name = limit.name, ttl = ttl}, to_json(window))
+end
+
+local function block(groups, first, wait_queue)
+  for i = first, #groups do
+    for _, claim in ipairs(groups[i]) do
+      local key = string.format('%d', claim[1])
+      if holds(key, claim[2]) then
+        apply(load(key), {action = 'block', wait_queue = wait_queue})
+        end_claims({key})
+      end
+    end
+  end
+end
+
+-- Returns how many of the groups got a place.
+local function take(limits, groups, queue)
+  local states, rooms, taken, full = {}, {}, #groups, nil
+  for i, limit in ipairs(limits) do
+    states[i], rooms[i] = read_limit(limit, groups)
+    if rooms[i] < taken then taken, full = rooms[i], limit end
+  end
+  if full then block(groups, taken + 1, full.wait_queue) end
+  for i, limit in ipairs(limits) do
+    local state, left = states[i], rooms[i] - taken
+    if limit.seconds then
+      if taken > 0 then charge_window(limit, state, taken) end
+    elseif taken > 0 or left == 0 then
+      for n = 1, taken do table.insert(state.holders, groups[n][1]) end
+      add_wait_queue(state, limit == full and limit.wait_queue or limit.name, queue)
+      set_value({name = limit.name}, to_json(state))
+    end
+    if left > 0 and limit.wakes > 0 and taken > 0 then
+      wake(limit.wait_queue, queue, math.min(left, limit.wakes), 0)
+    elseif left > 0 and limit.wakes > 0 then
+      wake(limit.wait_queue, queue, 1, limit.pause)
+    elseif left == 0 and limit.seconds and (limit == full or limit.wakes > 0) then
+      wake(limit.wait_queue, queue, 1, state[1][1] - now)
+    end
+  end
+  return taken
+end

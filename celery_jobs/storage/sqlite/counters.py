@@ -1,0 +1,133 @@
+"""Applies a `Change`, with the operations that storage/counters.py describes.
+
+The file's write lock makes them atomic.
+"""
+
+import json
+import math
+from collections.abc import Sequence
+from itertools import zip_longest
+from typing import Any
+
+from celery_jobs.storage.counters import Bound, Increment, Limit, Take, open_slices, weighted_sum
+from celery_jobs.storage.records import Change, Claim, Outcome, Value, Wake
+from celery_jobs.storage.sqlite.transaction import Transaction
+
+
+def apply_change(transaction: Transaction, change: Change, take: Take | None) -> int | None:
+    values, held = transaction.values(list(change.expected)), transaction.held(change.claims)
+    if not (
+        all(values.get(name) == seen for name, seen in change.expected.items())
+        and all(claim in held for claim in change.claims)
+        and all(held.get(claim) == seen for claim, seen in change.claim_states.items())
+        and all(_is_within(transaction, bound) for bound in change.bounds)
+    ):
+        return None
+    transaction.write_values([Value(name, *new) for name, new in change.values.items()])
+    taken = _take(transaction, take) if take else 0
+    for claim, locks in change.locks.items():
+        transaction.run("set_locks", {**claim._asdict(), "locks": locks})
+    transaction.finish(change.outcomes)
+    if change.jobs:
+        transaction.push(change.jobs)
+    for key in change.cancel:
+        transaction.run("cancel", {"key": key})
+    for increment in change.increments:
+        _increment(transaction, increment)
+    for name, keys in change.frees.items():
+        _free(transaction, name, keys)
+    for wake in change.wakes:
+        transaction.wake(wake)
+    return taken
+
+
+def _is_within(transaction: Transaction, bound: Bound) -> bool:
+    total = weighted_sum(_read(transaction, bound.name) or {}, bound.weights)
+    return (bound.at_least is None or total >= bound.at_least) and (
+        bound.at_most is None or total <= bound.at_most
+    )
+
+
+def _increment(transaction: Transaction, change: Increment) -> None:
+    fields = _read(transaction, change.name) or {}
+    for field, amount in change.amounts.items():
+        if isinstance(amount, Sequence):
+            pairs = zip_longest(fields.get(field, ()), amount, fillvalue=0)
+            fields[field] = [before + added for before, added in pairs]
+        else:
+            fields[field] = fields.get(field, 0) + amount
+    _write(transaction, change.name, {**fields, **change.fields}, change.ttl)
+
+
+def _free(transaction: Transaction, name: str, keys: list[int]) -> None:
+    if semaphore := _read(transaction, name):
+        semaphore["holders"] = [[key, t] for key, t in semaphore["holders"] if key not in keys]
+        _write(transaction, name, semaphore if semaphore["holders"] else None)
+        for wait_queue, queue in semaphore["lines"]:
+            transaction.wake(Wake(wait_queue, queue, len(keys)))
+
+
+def _take(transaction: Transaction, wanted: Take) -> int:
+    """Return how many of the groups got a place."""
+    limits = [(limit, *_read_limit(transaction, limit, wanted)) for limit in wanted.limits]
+    taken, full = len(wanted.groups), None
+    for limit, _, room in limits:
+        if room < taken:
+            taken, full = room, limit
+    if full:
+        refused = [Claim(*claim) for group in wanted.groups[taken:] for claim in group]
+        transaction.finish([Outcome(one, "block", wait_queue=full.wait_queue) for one in refused])
+    for limit, state, room in limits:
+        left = room - taken
+        if limit.seconds:
+            if taken:
+                _charge_window(transaction, limit, limit.seconds, state, taken)
+        elif taken or not left:
+            state["holders"] += [group[0] for group in wanted.groups[:taken]]
+            waiting = [limit.wait_queue if limit is full else limit.name, wanted.queue]
+            state["lines"] += [] if waiting in state["lines"] else [waiting]
+            _write(transaction, limit.name, state)
+        wake = Wake(limit.wait_queue, wanted.queue)
+        if left and limit.wakes and taken:
+            transaction.wake(wake._replace(jobs=min(left, limit.wakes)))
+        elif left and limit.wakes:
+            transaction.wake(wake._replace(delay=limit.pause))
+        elif not left and limit.seconds and (limit is full or limit.wakes):
+            [(next_free, _), *_] = state
+            transaction.wake(wake._replace(delay=next_free - transaction.now))
+    return taken
+
+
+def _read_limit(transaction: Transaction, limit: Limit, wanted: Take) -> tuple[Any, int]:
+    """A limit's state, without the places that have become free, and its room."""
+    state = _read(transaction, limit.name)
+    if limit.seconds:
+        window = open_slices(state, transaction.now)
+        return window, max(0, limit.places - int(sum(places for _, places in window)))
+    state = state or {"holders": [], "lines": []}
+    asking = {key for (key, _), *_ in wanted.groups}
+    holders = [Claim(key, token) for key, token in state["holders"] if key not in asking]
+    if len(holders) + len(wanted.groups) > limit.places:
+        held = transaction.held(holders)
+        holders = [holder for holder in holders if holder in held]
+    return state | {"holders": holders}, max(0, limit.places - len(holders))
+
+
+def _charge_window(
+    transaction: Transaction, limit: Limit, seconds: float, window: list[list[float]], taken: int
+) -> None:
+    ends = math.ceil((transaction.now + seconds) / limit.step) * limit.step
+    if window and window[-1][0] >= ends:
+        ends, before = window.pop()
+        taken += int(before)
+    window.append([ends, taken])
+    _write(transaction, limit.name, window, ends - transaction.now + 1)
+
+
+def _read(transaction: Transaction, name: str) -> Any:
+    return json.loads(transaction.values([name]).get(name) or "null")
+
+
+def _write(transaction: Transaction, name: str, value: Any, ttl: float | None = None) -> None:
+    data = None if value is None else json.dumps(value).encode()
+    transaction.write_values([Value(name, data, ttl)])
