@@ -26,8 +26,8 @@ Patient = variant("patient", minimum_count=5, max_wait=0.3)
 Spaced = variant("spaced", update_interval=0.3)
 
 
-def claim(site, lease=30, queue=None):
-    return site.jobs.storage.claim(ClaimRequest([queue or site.queue], 1000, lease))
+def claim(site, queue=None):
+    return site.jobs.storage.claim(ClaimRequest([queue or site.queue], 1000, 30))
 
 
 def lose_wake_ups(site, queue=None):
@@ -37,10 +37,11 @@ def lose_wake_ups(site, queue=None):
     site.jobs.storage.commit(Change(outcomes=outcomes))
 
 
-def start(site, signature, lease=30):
+def start(site, signature):
     """Dispatch a job and admit it, as a worker would. Return its record."""
-    dispatch(signature)
-    [job] = claim(site, lease)
+    storage = site.jobs.storage
+    wait_queue = storage.get(dispatch(signature).id).wait_queue
+    [job] = storage.claim_wait_queue(wait_queue, site.queue, 1, 30)
     assert admit(site, job, signature)
     return job
 
