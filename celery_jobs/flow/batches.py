@@ -111,21 +111,16 @@ class Batch:
         storage, key = _storage(self._runtime), members.key
 
         def begin(transaction: Transaction) -> None:
-            state: dict[str, Any] = {
-                "name": self._name,
-                "created_at": transaction.now,
-                "touched": transaction.now,
-            }
-            state |= {"sealed": False, "cancelled": False, "callbacks": list(callbacks)}
-            transaction.get(key)
-            transaction.put(key, state | dict.fromkeys((*membership.COUNTS, "borrowed"), 0))
+            state = transaction.counts(key)
+            state.set(name=self._name, created_at=transaction.now, touched=transaction.now)
+            state.set(sealed=False, cancelled=False, callbacks=list(callbacks))
+            state.set(**dict.fromkeys((*membership.COUNTS, "borrowed"), 0))
             transaction.put(membership.callbacks_of(key), callbacks or None)
             transaction.change.jobs += [watchdog] if watchdog else []
 
         def seal(transaction: Transaction) -> None:
-            state = transaction.get(key)
-            state["sealed"] = True
-            membership.advance(transaction, key, state)
+            transaction.counts(key).set(sealed=True)
+            membership.advance(transaction, transaction.counts(key))
             if watchdog in transaction.change.jobs:  # The whole batch fits in this write.
                 transaction.change.jobs.remove(watchdog)
             elif watchdog:
@@ -254,13 +249,18 @@ def _cancel(runtime: Runtime, id: str, only_abandoned: bool) -> bool:
     key = membership.cell_of(id)
 
     def decide(transaction: Transaction) -> bool:
-        state = transaction.get(key)
-        if not state or "finished_at" in state or (only_abandoned and state["sealed"]):
+        state = membership.counts_of(transaction, key)
+        if not state or state.is_positive(finished_at=1):
             return True
-        if only_abandoned and transaction.now - state["touched"] < ABANDONED_SECONDS:
-            return False
-        state["cancelled"], state["sealed"] = True, state["sealed"] or only_abandoned
-        membership.advance(transaction, key, state)
+        if only_abandoned:
+            if state.is_positive(sealed=1):
+                return True
+            if transaction.now - state.peek("touched") < ABANDONED_SECONDS:
+                return False
+            state.get("total")  # If the sender adds members after all, this write is refused.
+            state.set(sealed=True)
+        state.set(cancelled=True)
+        membership.advance(transaction, state)
         return True
 
     done = transact(storage := _storage(runtime), decide, [key])

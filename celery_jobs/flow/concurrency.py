@@ -4,11 +4,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from celery_jobs import parsing
-from celery_jobs.flow.rule import KeyFunction, Refusal, Rule, StartRequest
+from celery_jobs.flow.rule import KeyFunction, Rule
 from celery_jobs.flow.transaction import Transaction
-from celery_jobs.storage import Claim, Record, Wake
-
-MAX_WOKEN = 8
+from celery_jobs.storage import Claim, Record
+from celery_jobs.storage.counters import Limit
 
 
 class Concurrency(Rule):
@@ -23,45 +22,11 @@ class Concurrency(Rule):
         self.name = None if name is None else parsing.label("Concurrency's name", name)
         self._check_key()
 
-    def _state(
-        self, transaction: Transaction, request: StartRequest, wait_queue: str | None
-    ) -> Any:
-        """The claims that hold a place, and the wait queues to wake when one is free."""
-        key = request.keys[self.kind]
-        state = transaction.get(key) or {"holders": [], "lines": []}
-        if wait_queue and [wait_queue, request.job.queue] not in state["lines"]:
-            state["lines"].append([wait_queue, request.job.queue])
-            transaction.put(key, state)
-        return state
+    def as_limit(self, key: str) -> Limit:
+        return Limit(key, self.limit, key)
 
-    def check(
-        self, transaction: Transaction, request: StartRequest, wait_queue: str
-    ) -> Refusal | None:
-        state = self._state(transaction, request, None)
-        holders = [Claim(*one) for one in state["holders"] if one[0] != request.job.key]
-        if len(holders) >= self.limit:  # A place lasts no longer than the claim that took it.
-            holders = transaction.live(holders)
-        state["holders"] = list(map(list, holders))
-        if len(holders) < self.limit:
-            return None
-        # A holder that ends right now must find that the state has changed, and wake this job too.
-        state["refused"] = request.job.token
-        transaction.put(request.keys[self.kind], self._state(transaction, request, wait_queue))
-        return Refusal(None)
-
-    def charge(self, transaction: Transaction, request: StartRequest) -> None:
-        key = request.keys[self.kind]
-        state = self._state(transaction, request, key)
-        state["holders"].append(list(request.job.claim))
-        transaction.put(key, state)
-        request.locks[self.kind] = [key]
-
-    def wake_next(self, transaction: Transaction, request: StartRequest, admitted: bool) -> None:
-        free = (
-            self.limit - len(self._state(transaction, request, None)["holders"]) if admitted else 1
-        )
-        if free > 0:
-            transaction.wake(request.keys[self.kind], request.job.queue, min(free, MAX_WOKEN))
+    def running_lock(self, key: str) -> list[Any]:
+        return [key]
 
     @classmethod
     def prefetch(cls, transaction: Transaction, keys: Sequence[str]) -> None:
@@ -78,11 +43,7 @@ class Concurrency(Rule):
     def ended(
         cls, transaction: Transaction, job: Record, lock: list[Any], end_state: str
     ) -> list[Any] | None:
-        if state := transaction.get(lock[0]):
-            state["holders"] = [one for one in state["holders"] if one[0] != job.key]
-            transaction.put(lock[0], state if state["holders"] else None)
-            for wait_queue, queue in state["lines"]:
-                transaction.change.wakes.append(Wake(wait_queue, queue))
+        transaction.change.frees.setdefault(lock[0], []).append(job.key)
         return None
 
 

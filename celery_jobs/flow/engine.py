@@ -1,7 +1,7 @@
 """Applies the rules at the three moments that matter: storing, starting and finishing a job."""
 
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -17,15 +17,23 @@ from celery_jobs.storage import (
     Outcome,
     Record,
 )
+from celery_jobs.storage.counters import Limit, Take
+from celery_jobs.storage.records import ClaimState
 
 #: PostgreSQL takes a lock for each key, from a table that all its connections share.
 MAX_KEYS = 200
+#: How many jobs are woken by one that leaves their wait queue.
+MAX_WOKEN_JOBS = 8
 #: A job that ends for one of these was admitted, which has woken the next in its wait queue.
 _AFTER_ADMISSION = ("completed", "retry", "failed")
 
 
 def _rules(locks: Locks) -> Iterator[tuple[type[Rule], list[Any]]]:
     return ((KINDS[kind], lock) for kind, lock in list(locks.items()) if kind in KINDS)
+
+
+def _lock_keys(texts: Iterable[str]) -> list[str]:
+    return [lock[0] for text in set(texts) for lock in parse_locks(text).values()]
 
 
 def _save_locks(transaction: Transaction, job: Record, locks: Locks) -> None:
@@ -66,8 +74,7 @@ def store(
                 after(transaction)
             return {id: original for id, original in found.items() if original}
 
-        keys = [lock[0] for job in part for lock in parsed[job.locks].values()]
-        duplicates |= transact(storage, decide, keys)
+        duplicates |= transact(storage, decide, _lock_keys(job.locks for job in part))
     return duplicates
 
 
@@ -96,36 +103,75 @@ def admit(
     storage: FullStorage, rules: Rules | None, requests: list[StartRequest], *, skip_gate: bool
 ) -> Verdict:
     """Decide whether a job may start. Several requests are one call of a bulk Job's handler."""
-    active = (
-        [rule for rule in rules.rules if not (skip_gate and rule is rules.gate)] if rules else []
+    first, gate = requests[0], rules.gate if rules and not skip_gate else None
+    limits = _limits(rules, first) if rules else []
+    jobs = [request.job for request in requests]
+
+    def decide(transaction: Transaction) -> tuple[Transaction, list[Record], list[Claim]]:
+        locks = {claim: parse_locks(state.locks) for claim, state in transaction.held.items()}
+        group, dropped = [], []
+        for job in jobs:
+            if job.claim not in locks:
+                continue
+            if transaction.is_cancelled(job) or _is_forbidden(transaction, job, locks[job.claim]):
+                dropped.append(job.claim)
+            else:
+                group.append(job)
+        if not group:
+            return transaction, [], dropped
+        leader, keys = group[0], first.keys
+        # These are woken by the take, or by whoever fills the next bulk call.
+        covered = {limit.wait_queue for limit in limits}
+        covered.update([keys["gate"]] if rules and rules.bulk_size else [])
+        if gate and (refusal := gate.check_group(transaction, first, [leader.available_at])):
+            block(transaction, group, keys["gate"], refusal)
+            group, covered = [], {keys["gate"]}
+        elif rules and limits:
+            transaction.take = Take(limits, [[job.claim for job in group]], leader.queue)
+            running = {rule.kind: rule.running_lock(keys[rule.kind]) for rule in rules.rules}
+            running_locks = {kind: lock for kind, lock in running.items() if lock}
+            _save_locks(transaction, leader, locks[leader.claim] | running_locks)
+        else:
+            _start(group, transaction)
+        if leader.wait_queue and leader.wait_queue not in covered:
+            transaction.wake(leader.wait_queue, leader.queue, MAX_WOKEN_JOBS)
+        return transaction, group, dropped
+
+    names = _lock_keys(job.locks for job in jobs)
+    names += [gate.state_name(first.keys["gate"], first.job.queue)] if gate else []
+    # Under limits alone there is nothing to read: the take checks that the claims are unchanged.
+    assumed = {job.claim: ClaimState(job.locks, job.cancelled) for job in jobs}
+    claims = list(assumed)
+    done, group, dropped = transact(
+        storage, decide, names, claims, assumed if limits and not names else None
     )
-    bulk = bool(rules and rules.bulk_size)
+    if done.take and not done.taken:
+        return Verdict([], dropped)
+    texts = {done.held[job.claim].locks for job in group} if done.take else ()
+    if any(rule.acts_at_start(lock) for text in texts for rule, lock in _rules(parse_locks(text))):
+        transact(storage, partial(_start, group), names, claims)
+    return Verdict([job.claim for job in group], dropped)
 
-    def decide(transaction: Transaction) -> Verdict:
-        present, dropped = [], []
-        for request in requests:
-            if held := transaction.held.get(request.job.claim):
-                request.locks = parse_locks(held.locks)
-                if held.cancelled or _is_forbidden(transaction, request.job, request.locks):
-                    dropped.append(request.job.claim)
-                else:
-                    present.append(request)
-        if not present:
-            return Verdict([], dropped)
-        first = present[0]
-        admitted = _pass_limits(transaction, active, present, first.keys["gate"] if bulk else None)
-        for request in present:
-            if admitted:
-                for rule, lock in _rules(request.locks):
-                    request.locks[rule.kind] = rule.started(transaction, request.job, lock) or []
-            _save_locks(transaction, request.job, request.locks)
-        return Verdict([request.job.claim for request in present if admitted], dropped)
 
-    names = [key for kind, key in requests[0].keys.items() if kind != "gate"]
-    names += [
-        lock[0] for text in {e.job.locks for e in requests} for lock in parse_locks(text).values()
+def _limits(rules: Rules, request: StartRequest) -> list[Limit]:
+    limits = filter(None, (rule.as_limit(request.keys[rule.kind]) for rule in rules.rules))
+    if rules.bulk_size:  # Its dispatches stay together, whichever limit is full.
+        return [limit._replace(wait_queue=request.keys["gate"]) for limit in limits]
+    came_from = request.job.wait_queue
+    return [
+        limit._replace(wakes=MAX_WOKEN_JOBS) if limit.wait_queue == came_from else limit
+        for limit in limits
     ]
-    return transact(storage, decide, names, [request.job.claim for request in requests])
+
+
+def _start(jobs: Sequence[Record], transaction: Transaction) -> None:
+    for job in jobs:
+        if held := transaction.held.get(job.claim):
+            locks = parse_locks(held.locks)
+            for rule, lock in _rules(locks):
+                if rule.acts_at_start(lock):
+                    locks[rule.kind] = rule.started(transaction, job, lock) or []
+            _save_locks(transaction, job, locks)
 
 
 def _is_forbidden(transaction: Transaction, job: Record, locks: Locks) -> bool:
@@ -145,33 +191,7 @@ def cancel_forbidden(storage: FullStorage, jobs: Sequence[Record]) -> None:
 
     for start in range(0, len(jobs), MAX_KEYS):
         part = jobs[start : start + MAX_KEYS]
-        transact(
-            storage, decide, [lock[0] for job in part for lock in parse_locks(job.locks).values()]
-        )
-
-
-def _pass_limits(
-    transaction: Transaction, rules: list[Rule], group: list[StartRequest], stay_in: str | None
-) -> bool:
-    """Check every rule before charging any. A bulk Job always waits in `stay_in`."""
-    first, waits_in = group[0], None
-    for rule in rules:
-        wait_queue = stay_in or first.keys[rule.kind]
-        if refusal := rule.check(transaction, first, wait_queue):
-            block(transaction, [request.job for request in group], wait_queue, refusal)
-            waits_in = wait_queue
-            break
-    else:
-        for rule in rules:
-            rule.charge(transaction, first)
-    came_from = first.job.wait_queue
-    if came_from and came_from not in (waits_in, stay_in):
-        owner = next((rule for rule in rules if first.keys[rule.kind] == came_from), None)
-        if owner:
-            owner.wake_next(transaction, first, waits_in is None)
-        else:  # The Job's rules have changed since it joined that wait queue.
-            transaction.wake(came_from, first.job.queue, 2)
-    return waits_in is None
+        transact(storage, decide, _lock_keys(job.locks for job in part))
 
 
 def block(
@@ -230,17 +250,13 @@ def store_outcomes(storage: FullStorage, ended: Sequence[tuple[Record, Outcome]]
         part = ended[start : start + MAX_KEYS]
         texts = {job.locks for job, _ in part}
         texts.update(new.locks for _, outcome in part for new in outcome.follow_ups)
-        keys = [lock[0] for text in texts for lock in parse_locks(text).values()]
-        # A concurrency lock is taken after the claim, so the record does not show it.
-        keys += [job.wait_queue for job, _ in part if job.wait_queue]
         claims = [job.claim for job, _ in part]
-        duplicates |= transact(storage, partial(_end_all, part), keys, claims)
+        duplicates |= transact(storage, partial(_end_all, part), _lock_keys(texts), claims)
     return duplicates
 
 
 def _end_all(ended: Sequence[tuple[Record, Outcome]], transaction: Transaction) -> dict[str, str]:
     held = {claim: parse_locks(state.locks) for claim, state in transaction.held.items()}
-    transaction.load(lock[0] for locks in held.values() for lock in locks.values())
     transaction.find_ahead(job.id for job, _ in ended)
     duplicates = {}
     for job, outcome in ended:
@@ -267,42 +283,3 @@ def _end_state(outcome: Outcome) -> str:
     if outcome.action == "complete":
         return "completed" if outcome.reason == "completed" else "dropped"
     return "waiting"
-
-
-class Finished(NamedTuple):
-    job: Record
-    outcome: Outcome
-    #: "completed", "dropped", "failed" or "waiting"
-    end_state: str
-    #: Whether the rules have let it start, and so have woken its wait queue.
-    admitted: bool
-
-
-def finish(storage: FullStorage, finished: Sequence[Finished]) -> None:
-    """Store the outcomes in one write with all that the jobs' locks call for."""
-
-    def decide(transaction: Transaction) -> None:
-        held = [
-            (one, parse_locks(transaction.held[one.job.claim].locks))
-            for one in part
-            if one.job.claim in transaction.held
-        ]
-        transaction.load(lock[0] for _, locks in held for lock in locks.values())
-        for (job, outcome, end_state, admitted), locks in held:
-            for rule, lock in _rules(locks):
-                locks[rule.kind] = rule.ended(transaction, job, lock, end_state) or []
-            if outcome.action != "complete":
-                _save_locks(transaction, job, locks)
-            if job.wait_queue and not admitted:
-                transaction.wake(job.wait_queue, job.queue)
-            transaction.change.outcomes.append(outcome)
-
-    for start in range(0, len(finished), MAX_KEYS):
-        part = finished[start : start + MAX_KEYS]
-        names = [
-            lock[0]
-            for text in {one.job.locks for one in part}
-            for lock in parse_locks(text).values()
-        ]
-        names += [one.job.wait_queue for one in part if one.job.wait_queue]
-        transact(storage, decide, names, [one.job.claim for one in part])

@@ -49,11 +49,6 @@ class Gate(Rule):
     def opened_at(self, transaction: Transaction, request: StartRequest) -> float:
         return float((transaction.peek(self._state_name_for(request)) or [0.0])[0])
 
-    def check(
-        self, transaction: Transaction, request: StartRequest, wait_queue: str
-    ) -> Refusal | None:
-        return self.check_group(transaction, request, [request.job.available_at])
-
     def check_group(
         self, transaction: Transaction, request: StartRequest, due: list[float]
     ) -> Refusal | None:
@@ -91,6 +86,3 @@ class Gate(Rule):
         if in_open_run := sum(since <= opened for since in due):
             return in_open_run
         return int(bool(due) and self._opens_at(opened, due, head.attempts > 0) <= transaction.now)
-
-    def wake_next(self, transaction: Transaction, request: StartRequest, admitted: bool) -> None:
-        transaction.wake(request.keys[self.kind], request.job.queue, 8 if admitted else 1)

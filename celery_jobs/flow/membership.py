@@ -5,6 +5,7 @@ import json
 from functools import lru_cache
 from typing import Any
 
+from celery_jobs.flow.counts import Counts
 from celery_jobs.flow.locks import parse_locks
 from celery_jobs.flow.rule import Rule
 from celery_jobs.flow.transaction import Transaction
@@ -57,74 +58,96 @@ class Membership(Rule):
 
     @classmethod
     def stored(cls, transaction: Transaction, job: NewJob, lock: list[Any]) -> None:
-        if state := transaction.get(lock[0]):
-            state["total"] += 1
-            state["touched"] = transaction.now
-            transaction.put(lock[0], state)
+        _add_member(transaction, lock[0])
 
     @classmethod
     def forbids(cls, transaction: Transaction, lock: list[Any]) -> bool:
         """A failed member runs when someone retries it, whatever has become of its batch."""
-        return len(lock) == 1 and bool((transaction.peek(lock[0]) or {}).get("cancelled"))
+        return len(lock) == 1 and bool(transaction.counts(lock[0]).peek("cancelled"))
 
     @classmethod
     def ended(
         cls, transaction: Transaction, job: Record, lock: list[Any], end_state: str
     ) -> list[Any] | None:
-        if end_state == "waiting" or not (state := transaction.get(lock[0])):
+        if end_state == "waiting" or not (batch := counts_of(transaction, lock[0])):
             return lock
-        state["failed"] -= len(lock) > 1
-        state[{"completed": "succeeded"}.get(end_state, end_state)] += 1
-        advance(transaction, lock[0], state)
+        if len(lock) > 1:
+            batch.add("failed", -1)
+        batch.add("succeeded" if end_state == "completed" else end_state)
+        advance(transaction, batch)
         return [lock[0], "failed"] if end_state == "failed" else None
 
 
-def borrow(transaction: Transaction, job: NewJob, key: str) -> None:
+def counts_of(transaction: Transaction, key: str) -> Counts | None:
+    """The state of a batch, unless it has expired."""
+    batch = transaction.counts(key)
+    return batch if batch.exists else None
+
+
+def _add_member(transaction: Transaction, key: str, also_as: str | None = None) -> None:
+    if batch := counts_of(transaction, key):
+        batch.add("total")
+        batch.set(touched=transaction.now)
+        if also_as:
+            batch.add(also_as)
+
+
+def borrow(transaction: Transaction, key: str) -> None:
     """Count a job that is not the batch's own, and that cancelling the batch leaves alone."""
-    Membership.stored(transaction, job, [key])
-    if state := transaction.get(key):
-        state["borrowed"] += 1
+    _add_member(transaction, key, "borrowed")
 
 
-def count_as_failed(transaction: Transaction, job: NewJob, key: str) -> None:
-    Membership.stored(transaction, job, [key])
-    if state := transaction.get(key):
-        state["failed"] += 1
+def count_as_failed(transaction: Transaction, key: str) -> None:
+    _add_member(transaction, key, "failed")
 
 
 def is_cancelled(transaction: Transaction, key: str | None) -> bool:
-    return bool(key and (transaction.get(key) or {}).get("cancelled"))
+    return bool(key and transaction.counts(key).is_positive(cancelled=1))
 
 
 def borrowed_ended(
     transaction: Transaction, job: Record, lock: list[Any], end_state: str
 ) -> list[Any] | None:
-    if not (state := transaction.get(lock[0])) or state["cancelled"]:
+    if not (batch := counts_of(transaction, lock[0])) or is_cancelled(transaction, lock[0]):
         return None
-    state["borrowed"] -= len(lock) == 1
+    if len(lock) == 1:
+        batch.add("borrowed", -1)
     return Membership.ended(transaction, job, lock, end_state)
 
 
-def advance(transaction: Transaction, key: str, state: dict[str, Any]) -> None:
-    """Save the state, and store each callback whose time has come. Each is stored once."""
-    if state["cancelled"]:
-        state["dropped"], state["borrowed"] = state["dropped"] + state["borrowed"], 0
-    ended = state["succeeded"] + state["failed"] + state["dropped"]
-    finished = state["sealed"] and ended == state["total"]
-    due = {
-        "catch": state["failed"] > 0,
-        "then": finished and state["succeeded"] == state["total"] and not state["cancelled"],
-        "always": finished,
-    }
-    now_due = [name for name in due if due[name] and name in state["callbacks"]]
-    if finished:
-        state["finished_at"] = transaction.now
-    ttl = KEEP_SECONDS if finished else None
-    if now_due or finished:
-        callbacks = transaction.get(callbacks_of(key)) or {}
-        for name in now_due:
-            state["callbacks"].remove(name)
-            if name in callbacks:
-                transaction.change.jobs.append(unpack(callbacks.pop(name)))
-        transaction.put(callbacks_of(key), callbacks or None, ttl)
-    transaction.put(key, state, ttl)
+def advance(transaction: Transaction, batch: Counts) -> None:
+    """Have this write finish the batch and store its callbacks, if their time has come."""
+    transaction.before_write.setdefault(_advance_all, []).append(batch)
+
+
+def _advance_all(transaction: Transaction, batches: list[Counts]) -> None:
+    for batch in dict.fromkeys(batches):
+        cancelled = batch.is_positive(cancelled=1)
+        if cancelled and (borrowed := int(batch.get("borrowed"))):
+            batch.add("borrowed", -borrowed)
+            batch.add("dropped", borrowed)
+        finished = batch.is_positive(sealed=1) and not batch.is_positive(
+            total=1, succeeded=-1, failed=-1, dropped=-1
+        )
+        due = []
+        if "catch" in batch.peek("callbacks") and batch.is_positive(failed=1):
+            due.append("catch")
+        if finished:
+            if not cancelled and not batch.is_positive(total=1, succeeded=-1):
+                due.append("then")
+            due.append("always")
+            batch.set(finished_at=transaction.now)
+            batch.ttl = KEEP_SECONDS
+        if due:
+            _store_callbacks(transaction, batch, due)
+
+
+def _store_callbacks(transaction: Transaction, batch: Counts, due: list[str]) -> None:
+    """A callback leaves its value by compare-and-set, so that it is stored exactly once."""
+    name = callbacks_of(batch.name)
+    if callbacks := transaction.get(name) or {}:
+        transaction.change.jobs += [
+            unpack(callbacks.pop(when)) for when in due if when in callbacks
+        ]
+        transaction.put(name, callbacks or None, batch.ttl)
+    batch.set(callbacks=list(callbacks))

@@ -6,13 +6,13 @@ worker that has neither the job's code nor its encryption key can still end it.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
 from celery_jobs.errors import ConfigurationError
-from celery_jobs.flow.locks import Locks
 from celery_jobs.flow.transaction import Transaction
 from celery_jobs.storage import NewJob, Record
+from celery_jobs.storage.counters import Limit
 
 KeyFunction = Callable[..., Any]
 
@@ -29,7 +29,6 @@ class StartRequest:
     job: Record
     #: The key of each rule's state, by the rule's kind.
     keys: dict[str, str]
-    locks: Locks = field(default_factory=dict)
 
 
 class Refusal(NamedTuple):
@@ -109,18 +108,18 @@ class Rule:
         """Whether others rely on the job, which outranks `forbids`."""
         return False
 
-    def check(
-        self, transaction: Transaction, request: StartRequest, wait_queue: str
-    ) -> Refusal | None:
-        """Refuse the job, or not. Charge nothing yet, because another rule may refuse it."""
+    def as_limit(self, key: str) -> Limit | None:
+        """The limit under which the job needs a place. It gets one under every limit, or none."""
         return None
 
-    def charge(self, transaction: Transaction, request: StartRequest) -> None:
-        pass
+    def running_lock(self, key: str) -> list[Any] | None:
+        """The lock to record on a job that has got its place."""
+        return None
 
-    def wake_next(self, transaction: Transaction, request: StartRequest, admitted: bool) -> None:
-        """Wake the jobs behind one that is leaving this rule's wait queue."""
-        transaction.wake(request.keys[self.kind], request.job.queue)
+    @classmethod
+    def acts_at_start(cls, lock: list[Any]) -> bool:
+        """Whether `started` is to be called."""
+        return False
 
     @classmethod
     def started(cls, transaction: Transaction, job: Record, lock: list[Any]) -> list[Any] | None:

@@ -1,4 +1,4 @@
-"""Read some shared values, decide in Python, and write it all at once if none has changed."""
+"""Read some shared values, decide in Python, and write it all at once if the decision stands."""
 
 import json
 import random
@@ -7,29 +7,86 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
 from celery_jobs.errors import Contention
+from celery_jobs.flow.counts import Counts
 from celery_jobs.storage import Change, Claim, FullStorage, Record, Wake
+from celery_jobs.storage.counters import Take
+from celery_jobs.storage.records import ClaimState
 
 T = TypeVar("T")
 MAX_ROUNDS = 200
 
 
 class Transaction:
-    """One attempt at a read, a decision and a write. Values are JSON."""
+    """One attempt at a read, a decision and a write. Values are JSON.
 
-    def __init__(self, storage: FullStorage, names: Sequence[str], claims: Sequence[Claim]) -> None:
+    The write is refused if one of the claims has ended or changed, if a value that was read with
+    `get` has changed, or if a question that was asked of `counts` has another answer.
+    """
+
+    def __init__(
+        self,
+        storage: FullStorage,
+        names: Sequence[str],
+        claims: Sequence[Claim],
+        assumed: dict[Claim, ClaimState] | None = None,
+    ) -> None:
+        """With `assumed` states of the claims, nothing is read until it is needed."""
         self.storage = storage
-        self.now, self._seen, self.held = storage.snapshot(names, claims)
-        self.change = Change(claims=list(self.held))
+        self._now: float | None = None
+        self._seen: dict[str, bytes | None] = {}
+        if assumed is None:
+            self._now, self._seen, self.held = storage.snapshot(names, claims)
+        else:
+            self.held = assumed
+        self.change = Change(claims=list(self.held), claim_states=self.held)
+        #: Places to take in the same write and, once it is applied, how many groups got one.
+        self.take: Take | None = None
+        self.taken = 0
+        #: Each function is called once with its items: as the last step of the decision, or after
+        #: the write has been applied.
+        self.before_write: dict[Callable[[Transaction, list[Any]], None], list[Any]] = {}
+        self.afterwards: dict[Callable[[FullStorage, set[Any]], None], set[Any]] = {}
         self._values: dict[str, Any] = {}
+        self._counts: dict[str, Counts] = {}
         self._is_live: dict[Claim, bool] = {}
         self._found: dict[str, list[Record]] = {}
         self._ids_ahead: set[str] = set()
-        #: Each function is called with the storage and its set, once the write has been applied.
-        self.afterwards: dict[Callable[[FullStorage, set[Any]], None], set[Any]] = {}
+
+    @property
+    def now(self) -> float:
+        """By the storage's clock."""
+        if self._now is None:
+            self._now = self.storage.snapshot(()).now
+        return self._now
+
+    # Values
 
     def load(self, names: Iterable[str]) -> None:
         if missing := [name for name in dict.fromkeys(names) if name not in self._seen]:
             self._seen |= self.storage.snapshot(missing).values
+
+    def peek(self, name: str) -> Any:
+        """Read a value that may change before the write, unlike one from `get`."""
+        if name not in self._values:
+            self.load([name])
+            self._values[name] = json.loads(self._seen[name] or "null")
+        return self._values[name]
+
+    def get(self, name: str) -> Any:
+        self.load([name])
+        self.change.expected[name] = self._seen[name]
+        return self.peek(name)
+
+    def put(self, name: str, value: Any, ttl: float | None = None) -> None:
+        self._values[name] = value
+        self.change.values[name] = None, ttl
+
+    def counts(self, name: str) -> Counts:
+        if name not in self._counts:
+            self._counts[name] = Counts(name, self.peek(name))
+        return self._counts[name]
+
+    # Jobs
 
     def live(self, claims: Sequence[Claim]) -> list[Claim]:
         """Those of other jobs' claims that still hold. The write does not depend on them."""
@@ -54,40 +111,26 @@ class Transaction:
                 self._found[job.id].append(job)
         return self._found[id]
 
-    def peek(self, name: str) -> Any:
-        """Read a value that may change before the write, unlike one from `get`."""
-        if name not in self._values:
-            self.load([name])
-            self._values[name] = json.loads(self._seen[name] or "null")
-        return self._values[name]
-
-    def get(self, name: str) -> Any:
-        self.load([name])
-        self.change.expected[name] = self._seen[name]
-        return self.peek(name)
-
-    def put(self, name: str, value: Any, ttl: float | None = None) -> None:
-        self._values[name] = value
-        self.change.values[name] = None, ttl
-
     def wake(self, wait_queue: str, queue: str, jobs: int = 1, delay: float = 0.0) -> None:
         if (wake := Wake(wait_queue, queue, jobs, max(0.0, delay))) not in self.change.wakes:
             self.change.wakes.append(wake)
 
     def commit(self) -> bool:
         change = self.change
+        for step, items in self.before_write.items():
+            step(self, items)
         for name, (_, ttl) in change.values.items():
             value = self._values[name]
             change.values[name] = None if value is None else json.dumps(value).encode(), ttl
-        writes = (
-            change.values,
-            change.locks,
-            change.outcomes,
-            change.jobs,
-            change.cancel,
-            change.wakes,
-        )
-        return not any(writes) or self.storage.commit(change)
+        for counts in self._counts.values():
+            change.bounds += counts.bounds
+            change.increments += counts.increments
+        if self.take:
+            taken = self.storage.commit_and_take(change, self.take)
+            self.taken = taken or 0
+            return taken is not None
+        writes = change.must_last or change.outcomes or change.wakes or change.frees
+        return not writes or self.storage.commit(change)
 
 
 def transact(
@@ -95,11 +138,15 @@ def transact(
     decide: Callable[[Transaction], T],
     names: Iterable[str] = (),
     claims: Sequence[Claim] = (),
+    assumed: dict[Claim, ClaimState] | None = None,
 ) -> T:
-    """Run `decide` until its write goes through. `names` are fetched ahead, to save round trips."""
+    """Run `decide` until its write goes through. `names` are fetched ahead, to save round trips.
+
+    `assumed` saves the first round its read. Only a write shows whether the assumption was right.
+    """
     wanted = list(dict.fromkeys(names))
     for round in range(MAX_ROUNDS):
-        transaction = Transaction(storage, wanted, claims)
+        transaction = Transaction(storage, wanted, claims, None if round else assumed)
         result = decide(transaction)
         if transaction.commit():
             for step, items in transaction.afterwards.items():

@@ -74,10 +74,10 @@ class Unique(Rule):
         if "joined" not in holder:  # Only its period is left.
             original = _holding_job(transaction, lock[0]) if batch else None
             if batch and original and original.state == "failed":
-                membership.count_as_failed(transaction, job, batch)
+                membership.count_as_failed(transaction, batch)
         elif (batch or _SENDER) not in holder["joined"]:
             if batch:
-                membership.borrow(transaction, job, batch)
+                membership.borrow(transaction, batch)
             transaction.put(lock[0], holder | {"joined": [*holder["joined"], batch or _SENDER]})
 
     @classmethod
@@ -87,9 +87,11 @@ class Unique(Rule):
         return _someone_waits(transaction, [*joined, *(one[0] for one in lock[3:])])
 
     @classmethod
+    def acts_at_start(cls, lock: list[Any]) -> bool:
+        return bool(lock[1] == "started")
+
+    @classmethod
     def started(cls, transaction: Transaction, job: Record, lock: list[Any]) -> list[Any] | None:
-        if lock[1] != "started":
-            return lock
         lock = cls._release(transaction, job, lock, None)
         return lock if lock[3:] else None
 

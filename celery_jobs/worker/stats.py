@@ -5,8 +5,8 @@ import time
 from collections import defaultdict, deque
 from collections.abc import Sequence
 
-from celery_jobs.flow.transaction import Transaction, transact
-from celery_jobs.storage import FullStorage, Record, Storage
+from celery_jobs.storage import Change, FullStorage, Record, Storage
+from celery_jobs.storage.counters import Increment
 
 #: What is kept for each queue: for each minute of the last day, and in total.
 FIGURES = ("completed", "retried", "failed", "claimed", "waited_seconds")
@@ -14,7 +14,8 @@ TOTAL = "stats:total"
 KEEP_SECONDS = 25 * 3600
 FLUSH_SECONDS = 3.0
 
-_POSITIONS = {"completed": 0, "retry": 1, "failed": 2, "refused": 2}
+#: By the reason of an outcome, the figure that counts it.
+_FIGURE_OF = {"completed": "completed", "retry": "retried", "failed": "failed", "refused": "failed"}
 
 
 def minute_name(instant: float) -> str:
@@ -32,8 +33,8 @@ def totals(storage: FullStorage) -> dict[str, dict[str, float]]:
 
 class Stats:
     def __init__(self) -> None:
-        # A deque, because pool threads add to it while the lease thread empties it.
-        self._notes: deque[tuple[str, int, float]] = deque()
+        # A deque, because pool threads add to it while another thread empties it.
+        self._notes: deque[tuple[str, str, float]] = deque()
         self._figures: defaultdict[str, list[float]] = defaultdict(lambda: [0] * len(FIGURES))
         self._flushed = time.monotonic()
 
@@ -41,14 +42,17 @@ class Stats:
         now, queue = time.time(), jobs[0].queue
         if all(job.queue == queue for job in jobs):
             waited = now * len(jobs) - sum([job.available_at for job in jobs])
-            self._notes += (queue, 3, len(jobs)), (queue, 4, max(0.0, waited))
+            self._notes += (
+                (queue, "claimed", len(jobs)),
+                (queue, "waited_seconds", max(0.0, waited)),
+            )
         else:
             for name in {job.queue for job in jobs}:
                 self.claimed([job for job in jobs if job.queue == name])
 
-    def ended(self, queue: str, kind: str, jobs: int = 1) -> None:
-        if (position := _POSITIONS.get(kind)) is not None:
-            self._notes.append((queue, position, jobs))
+    def ended(self, queue: str, reason: str, jobs: int = 1) -> None:
+        if figure := _FIGURE_OF.get(reason):
+            self._notes.append((queue, figure, jobs))
 
     def __bool__(self) -> bool:
         return bool(self._notes or self._figures)
@@ -58,17 +62,16 @@ class Stats:
 
     def flush(self, storage: Storage) -> None:
         for _ in range(len(self._notes)):
-            queue, position, amount = self._notes.popleft()
-            self._figures[queue][position] += amount
+            queue, figure, amount = self._notes.popleft()
+            self._figures[queue][FIGURES.index(figure)] += amount
         if self._figures and isinstance(storage, FullStorage):
-            transact(storage, self._add, [TOTAL, minute_name(time.time())])
+            figures = {
+                queue: [round(amount, 3) for amount in amounts]
+                for queue, amounts in self._figures.items()
+            }
+            # The storage's clock names the minute, as workers' clocks may differ.
+            minute = minute_name(storage.snapshot(()).now)
+            increments = [Increment(TOTAL, figures), Increment(minute, figures, ttl=KEEP_SECONDS)]
+            storage.commit(Change(increments=increments))
         self._figures.clear()
         self._flushed = time.monotonic()
-
-    def _add(self, transaction: Transaction) -> None:
-        for name, ttl in ((TOTAL, None), (minute_name(transaction.now), KEEP_SECONDS)):
-            queues = transaction.get(name) or {}
-            for queue, figures in self._figures.items():
-                before = queues.get(queue, [0] * len(FIGURES))
-                queues[queue] = [round(a + b, 3) for a, b in zip(before, figures, strict=False)]
-            transaction.put(name, queues, ttl)

@@ -178,7 +178,7 @@ def test_a_storage_with_only_the_core_names_the_feature_it_lacks(site):
     )
     for use, feature in [
         (lambda: Distinct.delay("a"), "distinct's unique"),
-        (lambda: site.jobs.pause("q"), "pause"),
+        (lambda: site.jobs.pause("q"), "Pausing a queue"),
         (lambda: celery_jobs.batch().__enter__(), "A batch"),
     ]:
         with pytest.raises(
