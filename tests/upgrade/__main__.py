@@ -26,7 +26,7 @@ def measure(storage, jobs, code):
         settings = {"broker_url": f"jobs+{url}", "jobs_dispatch_timeout": 60}
         site = stack.enter_context(closing(Site(folder, settings)))
         old, new = release.versions(site, code)
-        old.run("store_many", jobs, "later")
+        old.run("store_many", jobs)
         before = storage == "redis" and redis_mib(server, b"used_memory")
 
         del site.settings["jobs_dispatch_timeout"]  # The migration has to make do with the default.

@@ -149,17 +149,18 @@ def send_until(gate):
             unfinished.add(label)
 
 
-def store_many(jobs, to):
-    """Of each hundred, ten are members of a batch, ten are delayed and one has a limit."""
+def store_many(jobs):
+    """Of each hundred, ten are members of a batch and one has a limit; those are in the queue
+    "later". The rest, ten of them delayed, are in "backlog"."""
     for first in range(0, jobs, 10_000):
         size = min(10_000, jobs - first)
         labels = [f"many.{n}" for n in range(first, first + size)]
         tenth, limited = size // 10, size // 5 + size // 100
-        store_batch(f"many-{first}", *(call(Work, one, to=to) for one in labels[:tenth]))
-        for part, job, delay in [
-            (labels[tenth : 2 * tenth], Work, 1),
-            (labels[2 * tenth : limited], Serial, None),
-            (labels[limited:], Work, None),
+        store_batch(f"many-{first}", *(call(Work, one, to="later") for one in labels[:tenth]))
+        for part, job, to, delay in [
+            (labels[tenth : 2 * tenth], Work, "backlog", 1),
+            (labels[2 * tenth : limited], Serial, "later", None),
+            (labels[limited:], Work, "backlog", None),
         ]:
             celery_jobs.dispatch_many(map(job.si, part), queue=queue(to), delay=delay)
 

@@ -57,7 +57,7 @@ def stop_and_check(site, senders):
 
 def test_the_release_keeps_working_through_an_upgrade_of_workers_first(site, release):
     old, new = versions(site, release)
-    old.run("store_many", 100 if site.name == "rabbitmq-broker" else BACKLOG, "later")
+    old.run("store_many", 100 if site.name == "rabbitmq-broker" else BACKLOG)
     first, old_sender = old.worker(), old.start("send_until", "stop")
     keep_going(site, [first], [old_sender])
 
