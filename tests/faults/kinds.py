@@ -5,7 +5,6 @@ import sqlite3
 import subprocess
 import time
 from contextlib import closing, suppress
-from itertools import count
 from pathlib import Path
 
 import psutil
@@ -145,18 +144,20 @@ def fill_disk(fleet, worker):
 
 def fill_redis(fleet, worker):
     """Chains fill it to `maxmemory`, and their results and next steps need more room still."""
-    master, labels = fleet.server.master, []
+    site, master, labels = fleet.site, fleet.server.master, []
+    site.jobs.pause(site.queue)  # Or the workers might drain it as fast as it is filled.
     master.command("CONFIG", "SET", "maxmemory", fleet.stored_bytes() + REDIS_ROOM_BYTES)
     with suppress(QueueUnavailable):
-        for n in count():
-            assert n < 10_000, "The workers drain Redis as fast as it is filled"
+        for n in range(REDIS_ROOM_BYTES // len(load.LARGE_RESULT) * 4):
             label = fleet.label("filler", n)
             first = Returning.s(load.LARGE_RESULT, label=label, large=True)
             second = Returning.s(label=f"{label}>next", large=True)
-            dispatch(first | second, priority=1, delay=LEASE)
+            dispatch(first | second, priority=1)
             labels += [label, f"{label}>next"]
+        raise AssertionError("Redis took four times what it had room for")
     for label in labels:
         load.write("sent", label)
+    site.jobs.resume(site.queue)
     fleet.wait_for("end", labels, 60)
     master.command("CONFIG", "SET", "maxmemory", 0)
 
