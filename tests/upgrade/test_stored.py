@@ -117,7 +117,9 @@ def upgrade(site, release):
     assert given(site, "good.then") == site.lines("batch", "good")[0]["id"]
     assert AsyncResult("typed").get(timeout=5) == "Decimal('5.30')"
     assert AsyncResult("reused").get(timeout=5) == "sent-again"
-    saved = GroupResult.restore(site.lines("group")[0]["id"], app=site.app)
+    # The release did not seal a saved group's members, so "require" mode refuses it.
+    reader = site.other_app(jobs_encryption="read")
+    saved = GroupResult.restore(site.lines("group")[0]["id"], app=reader)
     assert saved.get(timeout=5) == ["group.0", "group.1"]
     assert batch(site, "good") == batch(site, "bad") == (2, 2, 0, 0, True)
     assert batch(site, "stopped") == (1, 0, 0, 1, True)
