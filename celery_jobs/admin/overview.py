@@ -97,9 +97,9 @@ def recent_batches(runtime: Runtime, limit: int, hours: int = 48) -> list[dict[s
     ids: list[str] = []
     for back in range(hours):
         if len(ids) < limit:
-            ids += sorted(storage.members(batches.roll(time.time() - 3600 * back)))
+            ids += sorted(storage.members(batches.index_name(time.time() - 3600 * back)))
     ids = ids[: max(limit, 2000)]
-    values = storage.get_values(list(map(membership.cell_of, ids)))
+    values = storage.get_values(list(map(membership.key_of, ids)))
     found = [
         batches.BatchStatus.of(runtime, id, value)
         for id, value in zip(ids, values, strict=True)

@@ -55,7 +55,7 @@ class _Pass:
 
     def values(self) -> None:
         storage = self._storage
-        if storage.get_values([names.SALT_CELL])[0]:
+        if storage.get_values([names.SALT_NAME])[0]:
             names.load_salt(storage, self._keyring)  # Loading encrypts it under every key.
         for prefix, reseal in (("celery-task", self._text), ("batch-callbacks:", self._callbacks)):
             for name, value, ttl in self._storage.scan_values(prefix):

@@ -43,7 +43,7 @@ def admit(attempts: Sequence[Attempt]) -> None:
 
 def _check_rules(attempts: Sequence[Attempt], records: Sequence[Record]) -> None:
     first, job, now = attempts[0], records[0], time.monotonic()
-    only_batch = not (first.rules or job.wait_queue) and membership.is_only_tie(job.locks)
+    only_batch = not (first.rules or job.wait_queue) and membership.has_only_batch_lock(job.locks)
     if only_batch and now < first.runtime.cleared.get((job.token, job.locks), 0):
         return
     outlast_outage(partial(_apply_rules, attempts, records))
@@ -57,7 +57,7 @@ def _apply_rules(attempts: Sequence[Attempt], records: Sequence[Record]) -> None
     storage = require_full(runtime.storage, f"A flow rule of {first.name}")
 
     def keys_of(one: Attempt) -> dict[str, str]:
-        return rules.cells(one.task, one.call, runtime.flow_salt, one.scope) if rules else {}
+        return rules.keys(one.task, one.call, runtime.flow_salt, one.scope) if rules else {}
 
     shared, waiting = keys_of(first), []
     for attempt, job in zip(attempts, records, strict=True):

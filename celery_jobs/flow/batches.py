@@ -127,7 +127,7 @@ class Batch:
                 stored = transaction.find(watchdog.id)
                 transaction.change.cancel += [j.key for j in stored if j.name == watchdog.name]
 
-        storage.add_member(roll(time.time()), self.id, membership.KEEP_SECONDS)
+        storage.add_member(index_name(time.time()), self.id, membership.KEEP_SECONDS)
         chunks, last = (
             (chunk for _, chunk in members.chunks()) if len(members) else iter([[]]),
             max(1, len(members)),
@@ -146,7 +146,7 @@ class Batch:
 class _Members(buffer.DispatchBuffer):
     def __init__(self, batch_id: str) -> None:
         super().__init__()
-        self.batch_id, key = batch_id, membership.cell_of(batch_id)
+        self.batch_id, key = batch_id, membership.key_of(batch_id)
         self.key, self.storage, self.queue, self.has_locks = key, True, "", False
         self.in_batch = True
         self._only_lock = json.dumps({"batch": [key]})
@@ -178,7 +178,7 @@ def _storage(runtime: Runtime) -> FullStorage:
     return require_full(runtime.storage, "A batch")
 
 
-def roll(instant: float) -> str:
+def index_name(instant: float) -> str:
     """The name of the set that lists the batches made in this hour."""
     return f"batches:{int(instant // 3600)}"
 
@@ -240,13 +240,13 @@ class BatchStatus:
 
 
 def get_batch(runtime: Runtime, id: str) -> BatchStatus | None:
-    [value] = _storage(runtime).get_values([membership.cell_of(id)])
+    [value] = _storage(runtime).get_values([membership.key_of(id)])
     return BatchStatus.of(runtime, id, value) if value else None
 
 
 def _cancel(runtime: Runtime, id: str, only_abandoned: bool) -> bool:
     """Cancel a batch. Return False if `only_abandoned` and its sender may still be storing it."""
-    key = membership.cell_of(id)
+    key = membership.key_of(id)
 
     def decide(transaction: Transaction) -> bool:
         state = membership.counts_of(transaction, key)

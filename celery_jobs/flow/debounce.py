@@ -34,7 +34,7 @@ class Debounce(Rule):
         return self.lock(request.keys[self.kind])
 
     @classmethod
-    def makes_needless(cls, transaction: Transaction, job: Record, lock: list[Any]) -> bool:
+    def is_superseded(cls, transaction: Transaction, job: Record, lock: list[Any]) -> bool:
         """Workers may claim two such jobs in either order, and the later one has to win."""
         latest = transaction.get(lock[0])
         others = jobs_with_lock(transaction, latest, lock[0]) if latest else []

@@ -220,7 +220,7 @@ def apply_late(storage: FullStorage, rules: Rules, request: StartRequest) -> str
             r.kind: t for r in rules.rules if r.kind not in locks and (t := r.late_lock(request))
         }
         new = NewJob(job.id, job.name, job.queue, job.priority, b"", ties=held.locks)
-        if any(rule.makes_needless(transaction, job, lock) for rule, lock in _rules(late)):
+        if any(rule.is_superseded(transaction, job, lock) for rule, lock in _rules(late)):
             return "duplicate"
         for rule, lock in _rules(late):
             rule.stored(transaction, new, lock)

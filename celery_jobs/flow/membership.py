@@ -21,7 +21,7 @@ _CALLBACK_FIELDS = (
 )  # fmt: skip
 
 
-def cell_of(batch_id: str) -> str:
+def key_of(batch_id: str) -> str:
     return f"batch:{batch_id}"
 
 
@@ -31,7 +31,7 @@ def callbacks_of(key: str) -> str:
 
 
 @lru_cache(64)
-def is_only_tie(locks: str) -> bool:
+def has_only_batch_lock(locks: str) -> bool:
     return bool(locks) and list(json.loads(locks)) == [Membership.kind]
 
 

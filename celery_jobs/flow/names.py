@@ -18,8 +18,8 @@ from celery_jobs.storage import FullStorage
 #: Whose job it is, such as which tenant's: its `jobs_scope_headers`, with their values.
 Scope = tuple[tuple[str, str], ...]
 
-SALT_CELL = "flow-salt"
-_LABEL = envelope.Label(SALT_CELL, "")
+SALT_NAME = "flow-salt"
+_LABEL = envelope.Label(SALT_NAME, "")
 
 
 def load_salt(storage: FullStorage, keyring: Keyring) -> bytes:
@@ -32,20 +32,20 @@ def load_salt(storage: FullStorage, keyring: Keyring) -> bytes:
         return b""
 
     def find_or_make(transaction: Transaction) -> bytes:
-        sealed = transaction.get(SALT_CELL) or {}
+        sealed = transaction.get(SALT_NAME) or {}
         known = [text for key_id in keyring.ids if (text := sealed.get(key_id.hex()))]
         salt = (
-            envelope.unseal_text(keyring, known[0], (SALT_CELL, ""))[1] if known else os.urandom(32)
+            envelope.unseal_text(keyring, known[0], (SALT_NAME, ""))[1] if known else os.urandom(32)
         )
         if len(known) < len(keyring.ids):
             for key_id in keyring.ids:
                 sealed.setdefault(
                     key_id.hex(), envelope.seal_text(keyring.only(key_id), _LABEL, salt)
                 )
-            transaction.put(SALT_CELL, sealed)
+            transaction.put(SALT_NAME, sealed)
         return salt
 
-    return transact(storage, find_or_make, [SALT_CELL])
+    return transact(storage, find_or_make, [SALT_NAME])
 
 
 def scope_of(headers: Mapping[str, Any], names: Iterable[str]) -> Scope:

@@ -94,7 +94,7 @@ class Rule:
         return None
 
     @classmethod
-    def makes_needless(cls, transaction: Transaction, job: Record, lock: list[Any]) -> bool:
+    def is_superseded(cls, transaction: Transaction, job: Record, lock: list[Any]) -> bool:
         """As `duplicate_of`, for a job that gets its lock late."""
         return bool(cls.duplicate_of(transaction, lock))
 

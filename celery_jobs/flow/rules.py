@@ -68,7 +68,7 @@ class Rules:
         ]
         return " and ".join(names)
 
-    def cells(self, task: Any, call: Call, salt: bytes, scope: Scope) -> dict[str, str]:
+    def keys(self, task: Any, call: Call, salt: bytes, scope: Scope) -> dict[str, str]:
         """The key of each rule's state for this call, by the rule's kind.
 
         Key functions get the arguments as the handler would, however they were passed.

@@ -140,7 +140,7 @@ def _apply_rules(runtime: Runtime, task: Any, job: NewJob, draft: Draft) -> NewJ
     scope = scope_of(draft.headers, runtime.settings.scope_headers)
     salt = runtime.flow_salt
     try:
-        keys = rules.cells(task, draft.call, salt, scope)
+        keys = rules.keys(task, draft.call, salt, scope)
     except Exception as error:  # A key function may raise anything.
         interruption.reraise(error)
         if draft.call.packing is None:

@@ -48,7 +48,7 @@ def most_at_once(site, prefix=""):
     return peak
 
 
-def crew(site, workers=3):
+def start_workers(site, workers=3):
     site.configure(jobs_lease=max(3, site.settings["jobs_lease"]))
     return [
         worker.ready()
@@ -57,7 +57,7 @@ def crew(site, workers=3):
 
 
 def test_a_throttle_holds_for_the_whole_fleet_and_through_a_kill(anywhere):
-    workers = crew(anywhere, 4)
+    workers = start_workers(anywhere, 4)
     labels = [str(n) for n in range(80)]
     dispatch_many(Throttled.s(label) for label in labels)
     anywhere.until(lambda: len(anywhere.starts()) >= 25)
@@ -90,7 +90,7 @@ def test_waiting_for_a_throttle_spends_no_attempt(anywhere, pool):
 
 
 def test_concurrency_is_per_key_across_workers(anywhere):
-    crew(anywhere)
+    start_workers(anywhere)
     labels = [f"{key}{n}" for n in range(15) for key in "ab"]
     dispatch_many(Alone.s(label, "sleep:0.03", data=label[0]) for label in labels)
     dispatch_many(Triple.s(f"t{n}", "sleep:0.25") for n in range(12))
@@ -100,7 +100,7 @@ def test_concurrency_is_per_key_across_workers(anywhere):
 
 @pytest.mark.parametrize("crash", ["kill", "kill-worker"])
 def test_a_crash_frees_the_place_that_the_job_held(anywhere, crash):
-    crew(anywhere, 2)
+    start_workers(anywhere, 2)
     dispatch(Alone.s("crashes", f"sleep:0.3 {crash}", "ok"))
     dispatch_many(Alone.s(f"next {n}", "sleep:0.02") for n in range(5))
     anywhere.ended("crashes", *(f"next {n}" for n in range(5)))
@@ -117,7 +117,7 @@ def test_a_hard_time_limit_frees_its_locks(anywhere):
 
 
 def test_a_job_that_one_limit_refuses_is_not_charged_by_the_other(anywhere):
-    crew(anywhere, 2)
+    start_workers(anywhere, 2)
     dispatch(Both.s("holder", "wait:go", data="a"))
     anywhere.started("holder")
     for n in range(30):
@@ -129,7 +129,7 @@ def test_a_job_that_one_limit_refuses_is_not_charged_by_the_other(anywhere):
     assert (busiest(anywhere, 0.5) <= 10, most_at_once(anywhere, "a")) == (True, 1)
 
 
-def test_a_line_does_not_wait_for_a_busy_worker_that_holds_its_first_job(site):
+def test_a_wait_queue_does_not_wait_for_a_busy_worker_that_holds_its_first_job(site):
     dispatch(Act.s("slow", "wait:go"))
     dispatch_many(Alone.s(str(n)) for n in range(3))
     site.worker(app=APP, concurrency=1, worker_prefetch_multiplier=2)
@@ -138,7 +138,7 @@ def test_a_line_does_not_wait_for_a_busy_worker_that_holds_its_first_job(site):
     site.ended("2")
 
 
-def test_an_urgent_job_goes_to_the_front_of_its_line(site):
+def test_an_urgent_job_goes_to_the_front_of_its_wait_queue(site):
     dispatch_many(Alone.s(str(n)) for n in range(3))
     dispatch(Alone.s("urgent"), priority=5)
     assert (site.jobs.process(), site.order()) == (4, ["urgent", "0", "1", "2"])
@@ -208,13 +208,13 @@ def test_pause_and_resume_last_and_hold_claimed_jobs_too(anywhere):
 
 
 def test_a_cancelled_job_never_starts(anywhere):
-    waiting, first, lined = (
+    waiting, first, blocked = (
         dispatch(Act.s("waiting")),
         dispatch(Alone.s("first")),
-        dispatch(Alone.s("lined")),
+        dispatch(Alone.s("blocked")),
     )
     dispatch(Alone.s("kept"))
-    for result in (waiting, first, lined):
+    for result in (waiting, first, blocked):
         anywhere.jobs.cancel(result.id)
     running = dispatch(Act.s("running", "wait:go raise"))
     anywhere.worker(app=APP)

@@ -32,7 +32,7 @@ def define(job_queue):
 
 
 @pytest.mark.parametrize("how", ["cancelled", "expired"])
-def test_a_job_that_will_never_run_is_no_twin(job_queue, define, how):
+def test_a_job_that_will_never_run_refuses_no_duplicate(job_queue, define, how):
     job = define(unique=True)
     first = job.apply_async([1], countdown=3600, expires=60)
     assert dispatch(job.s(1)).duplicate
@@ -67,17 +67,17 @@ def test_a_debounced_retry_never_follows_a_later_dispatch(job_queue, define):
 
 def test_a_cancelled_batch_does_not_wait_for_delayed_members(job_queue, define):
     job = define(unique=True)
-    twin = dispatch(job.s("twin"), delay=999)
+    original = dispatch(job.s("original"), delay=999)
     with job_queue.batch(always=job.si("always")) as batch:
         batch.add(job.s("late"), delay=999)
-        repeat = batch.add(job.s("twin"))
-    assert (repeat.duplicate, repeat.id) == (True, twin.id)
+        repeat = batch.add(job.s("original"))
+    assert (repeat.duplicate, repeat.id) == (True, original.id)
     job_queue.get_batch(batch.id).cancel()
     job_queue.run()
     assert (define.runs, job_queue.get_batch(batch.id).dropped) == (["always"], 2)
-    assert [one.id for one in job_queue.pending()] == [twin.id]
+    assert [one.id for one in job_queue.pending()] == [original.id]
     job_queue.drain()
-    assert (define.runs, job_queue.get_batch(batch.id).pending) == (["always", "twin"], 0)
+    assert (define.runs, job_queue.get_batch(batch.id).pending) == (["always", "original"], 0)
 
 
 @pytest.mark.parametrize("until", ["finished", "started"])
@@ -91,7 +91,7 @@ def test_batches_wait_for_the_job_that_their_duplicate_repeats(job_queue, define
         def handle(self):
             assert not broken
 
-    job, twin = define(), dispatch(Shared.s(), delay=999)
+    job, original = define(), dispatch(Shared.s(), delay=999)
     for name in "ab":
         with job_queue.batch(then=job.si(f"then {name}"), catch=job.si(f"catch {name}")) as batch:
             batch.add(Shared.s()), batch.add(Shared.s())
@@ -99,7 +99,7 @@ def test_batches_wait_for_the_job_that_their_duplicate_repeats(job_queue, define
     job_queue.drain()
     assert define.runs == ["catch a", "catch b"]
     broken.clear()
-    job_queue.retry_failed(twin)
+    job_queue.retry_failed(original)
     job_queue.drain()
     assert define.runs[2:] == ["then a", "then b"]
 

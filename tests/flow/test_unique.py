@@ -62,7 +62,7 @@ def test_a_failure_or_a_crash_keeps_the_retry_and_then_frees_the_key(anywhere, s
     worker = anywhere.worker(app=APP, worker_lost_wait=0.1)
     if script[0] == "kill-worker":
         worker.popen.wait(30)
-        assert dispatch(DistinctByData.s("twin", data=1)).duplicate
+        assert dispatch(DistinctByData.s("repeat", data=1)).duplicate
         anywhere.worker(app=APP)
     anywhere.gone(result) if len(script) > 1 else anywhere.failure(result)
     assert not dispatch(DistinctByData.s("next", data=1)).duplicate
@@ -70,15 +70,15 @@ def test_a_failure_or_a_crash_keeps_the_retry_and_then_frees_the_key(anywhere, s
     assert Counter(anywhere.order()) == {"job": len(script), "next": 1}
 
 
-def test_until_started_lets_a_twin_queue_behind_a_job_that_then_fails(anywhere):
+def test_until_started_lets_a_repeat_queue_behind_a_job_that_then_fails(anywhere):
     first = dispatch(UntilStarted.s("a", "wait:go raise", "ok", data=1))
     assert dispatch(UntilStarted.s("early", data=1)).duplicate
     anywhere.worker(app=APP)
     anywhere.started("a")
-    twin = dispatch(UntilStarted.s("b", data=1), delay=1.5)
+    repeat = dispatch(UntilStarted.s("b", data=1), delay=1.5)
     anywhere.open("go")
     anywhere.gone(first)
-    assert (twin.duplicate, dispatch(UntilStarted.s("c", data=1)).id) == (False, twin.id)
+    assert (repeat.duplicate, dispatch(UntilStarted.s("c", data=1)).id) == (False, repeat.id)
     anywhere.ended("a", "b")
 
 
@@ -100,13 +100,13 @@ def test_a_job_that_never_runs_frees_its_key(each_storage, end):
 
 def test_keys_reveal_nothing_and_survive_rotation(each_storage):
     site, first = each_storage, dispatch(DistinctByData.s("a", data="hush"))
-    tie = site.jobs.storage.get(first.id).ties
+    locks = site.jobs.storage.get(first.id).locks
     for key in (f"{KEY_B},{KEY_A}", KEY_B):
         site.configure(jobs_key=key)
         assert dispatch(DistinctByData.s("b", data="hush")).id == first.id
     assert b"hush" not in site.stored_bytes()
     site.configure(jobs_key=None)  # Without the secret, the same key has another name.
-    assert site.jobs.storage.get(dispatch(DistinctByData.s("c", data="hush")).id).ties != tie
+    assert site.jobs.storage.get(dispatch(DistinctByData.s("c", data="hush")).id).locks != locks
 
 
 FOREIGN = """
@@ -130,7 +130,7 @@ def test_rules_hold_for_a_sender_that_does_not_know_them(anywhere, task, runs):
     anywhere.started(runs)
     anywhere.until(lambda: anywhere.jobs.pending_count() == 0)
     anywhere.until(
-        lambda: sum(tally.jobs for tally in anywhere.jobs.storage.queue_counts()) == (runs == "a")
+        lambda: sum(count.jobs for count in anywhere.jobs.storage.queue_counts()) == (runs == "a")
     )
     assert anywhere.order() == [runs]
 
@@ -190,7 +190,7 @@ def test_a_running_job_that_a_later_dispatch_has_overtaken_is_not_retried(site):
     assert site.order() == ["old", "new"]
 
 
-def test_a_cancelled_job_that_is_still_running_is_no_twin(site):
+def test_a_cancelled_job_that_is_still_running_refuses_no_duplicate(site):
     site.worker(app=APP)
     first = dispatch(DistinctByData.s("first", "wait:go raise", data=1))
     site.started("first")

@@ -24,7 +24,7 @@ def admit(site, job, signature):
     """Ask the rules whether a claimed job may start, as a worker would."""
     task, call = site.app.tasks[job.name], Call(signature.args, signature.kwargs)
     rules = task.flow_rules
-    request = StartRequest(job, rules.cells(task, call, runtime_of(site.app).flow_salt, ()))
+    request = StartRequest(job, rules.keys(task, call, runtime_of(site.app).flow_salt, ()))
     verdict = engine.admit(site.jobs.storage, rules, [request], skip_gate=bool(rules.bulk_size))
     return bool(verdict.admitted)
 
