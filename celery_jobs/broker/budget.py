@@ -38,7 +38,7 @@ class SharedBudget(PrefetchBudget):
         super().__init__(self.fetcher)
         self.fetcher.budget = self
         self._poller.sources.append(self)
-        self.importer = BrokerImporter(runtime, claims, self._on_broker_change)
+        self.importer = BrokerImporter(runtime, claims, self._queues, self._on_broker_change)
         self.next_tick = 0.0
         self._tasks, self._consumer, self._deliver = runtime.tasks, consumer, deliver
         #: Plain messages: those that wait here for room, with their arrival, and those in Celery.
@@ -62,6 +62,10 @@ class SharedBudget(PrefetchBudget):
         self._poller.close()
 
     # The broker's side
+
+    def _queues(self) -> list[Any]:
+        consumer = self._consumer.task_consumer
+        return list(consumer.queues) if consumer else []
 
     def receive(self, message: Any) -> None:
         now = time.monotonic()
@@ -124,8 +128,7 @@ class SharedBudget(PrefetchBudget):
     def tick(self, notified: set[str], is_poll: bool) -> bool:
         consumer, fetcher, held = self._consumer, self.fetcher, self._held
         self.prefetch = consumer.initial_prefetch_count
-        self.importer.queues = consumer.task_consumer.queues if consumer.task_consumer else ()
-        fetcher.set_queues(queue.name for queue in self.importer.queues)
+        fetcher.set_queues(queue.name for queue in self._queues())
         if not self._claims.health.is_down:
             with suppress(QueueUnavailable):
                 fetcher.may_have_jobs |= self.importer.store() > 0

@@ -10,7 +10,7 @@ while its receipt exists: any other with the same id and arguments is a job of i
 import hashlib
 import logging
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -51,10 +51,16 @@ class _Import(NamedTuple):
 
 
 class BrokerImporter:
-    def __init__(self, runtime: Runtime, claims: Claims, on_change: Callable[[], None]) -> None:
-        """`on_change` is called when there is something to store, or a plain task has ended."""
-        #: The kombu queues that the messages come from.
-        self.queues: Iterable[Any] = ()
+    def __init__(
+        self,
+        runtime: Runtime,
+        claims: Claims,
+        queues: Callable[[], Sequence[Any]],
+        on_change: Callable[[], None] = lambda: None,
+    ) -> None:
+        """`queues` gives the kombu queues that the messages come from. `on_change` is called when
+        there is something to store, or a plain task has ended."""
+        self._queues = queues
         self.waiting: deque[_Import] = deque()
         self._runtime, self._claims, self._on_change = runtime, claims, on_change
 
@@ -93,8 +99,9 @@ class BrokerImporter:
 
     def _job_for(self, message: Message, id: Any, name: Any) -> NewJob:
         route, app = message.properties["delivery_info"], self._runtime.app
-        consumed = [queue.name for queue in self.queues] or [app.conf.task_default_queue]
-        found = routing.destinations(route["exchange"], route["routing_key"] or "", self.queues)
+        queues = self._queues()
+        consumed = [queue.name for queue in queues] or [app.conf.task_default_queue]
+        found = routing.destinations(route["exchange"], route["routing_key"] or "", queues)
         queue = next((one for one in found if one in consumed), consumed[0])
         task: Any = self._runtime.tasks.get(name) if isinstance(name, str) else None
         priority = 0

@@ -25,7 +25,9 @@ class BrokerPoller:
     ) -> None:
         """`is_stray` takes a queue and a task's name, and says if that is another app's task."""
         self._runtime, self._is_stray = runtime, is_stray
-        self._importer = BrokerImporter(runtime, claims, lambda: None)
+        self._importer = BrokerImporter(runtime, claims, lambda: self._source)
+        #: The kombu queue that the last message came from.
+        self._source: list[Any] = []
         self._resources = ExitStack()
         self._connection: Any = None
         self._declared: dict[str, Any] = {}
@@ -54,7 +56,7 @@ class BrokerPoller:
         if queue not in self._declared:
             self._declared[queue] = app.amqp.queues[queue](self._connection.default_channel)
             self._declared[queue].declare()
-        self._importer.queues = [self._declared[queue]]
+        self._source = [self._declared[queue]]
         accept = runtime.encryption.in_clear(runtime.accept)
         while message := self._declared[queue].get(accept=accept):
             attempt = plain_attempt(message, runtime, self._importer)

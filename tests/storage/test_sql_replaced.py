@@ -124,7 +124,7 @@ def test_a_process_goes_on_with_the_new_schema(pg, opened, caplog, how):
         elif how == "restored as schema 1":
             pg.make_version_1()
         storage.push([job("new")])
-        storage.reap_before(0)
+        storage.maintain()
         storage.within(application).push([job("in a transaction")])
         application.commit()
         storage.publish("topic", b"new")

@@ -55,7 +55,7 @@ def test_a_backfill_holds_up_no_dispatch_and_goes_on_where_it_stopped(
         database.push_as_version_1(str(n), in_batch(n))
     first = opened(database.url)
     first.push([job("new")])
-    first.reap_before(0)
+    first.maintain()
     assert {id for id, batch in batches(database).items() if batch} == {"3", "4"}
     opened(database.url).check()
     assert batches(database) == {"new": "", **{str(n): str(n) for n in range(5)}}

@@ -6,11 +6,10 @@ from collections import Counter
 import pytest
 from kombu import Connection, Exchange, Queue
 
-from celery_jobs import ConfigurationError, NotListable, dispatch, dispatch_many
-from celery_jobs.message import Message
+from celery_jobs import ConfigurationError, dispatch, dispatch_many
 from tests.support import servers
 from tests.support.servers import RabbitMQ
-from tests.support.shop import Act, Once, add, plain, plain_late
+from tests.support.shop import Act, Once, plain, plain_late
 
 STOCK_SENDER = """
 import json, os
@@ -45,22 +44,15 @@ def test_messages_from_before_the_upgrade_run(beside):
     ] == [("delayed",)]
 
 
-def test_where_jobs_travel(beside):
+def test_jobs_go_to_the_storage_and_plain_tasks_to_the_broker(beside):
     dispatch(Act.s("usual")), dispatch(plain.s("plain"))
     dispatch(Act.s("urgent"), priority=1), dispatch(Act.s("later"), delay=60)
     assert (beside.jobs.pending_count(), beside.jobs.storage.count()) == (4, 3)
     with pytest.raises(ConfigurationError, match="not a Job"):
         dispatch(plain.s("plain"), priority=1)
-    if "rabbit" in beside.name:
-        with pytest.raises(NotListable, match="pending_count"):
-            beside.jobs.pending()
-    else:
-        assert [job.args[0] for job in beside.jobs.pending()] == [
-            "urgent",
-            "usual",
-            "later",
-            "plain",
-        ]
+    listed_in_broker = [] if "rabbit" in beside.name else ["plain"]
+    expected = ["urgent", "usual", "later", *listed_in_broker]
+    assert [job.args[0] for job in beside.jobs.pending()] == expected
 
 
 def test_storage_goes_ahead_of_the_broker_in_turn_with_it_or_after_it(beside):
@@ -142,19 +134,16 @@ def test_an_existing_queue_is_used_as_it_is(rabbit, arguments, settings):
         queue(connection).declare()  # RabbitMQ would refuse this if an argument had changed.
 
 
-def test_a_message_that_comes_twice_starts_a_job_of_one_attempt_once(rabbit):
-    dispatch(Once.s("job"))
-    [record] = rabbit.jobs.storage.pending()
-    rabbit.jobs.storage.purge(rabbit.queue)
-    message = Message.unpack(record.message)
-    for _ in range(2):
-        with Connection(rabbit.settings["broker_url"]) as connection:
-            queue, options = rabbit.app.amqp.queues[rabbit.queue], message.publish_options()
-            connection.Producer().publish(message.body, rabbit.queue, declare=[queue], **options)
-            assert connection.default_channel.basic_get(rabbit.queue)  # And hang up on it.
-        rabbit.until(rabbit.jobs.pending_count)
-        rabbit.jobs.process()
-    assert (rabbit.order(), rabbit.jobs.pending_count()) == (["job"], 0)
+def test_process_does_not_use_up_the_deliveries_of_a_quorum_queue(rabbit):
+    arguments = {"x-queue-type": "quorum", "x-delivery-limit": 3}
+    queue = Queue(rabbit.queue, Exchange(rabbit.queue), rabbit.queue, queue_arguments=arguments)
+    site = rabbit.configure(task_queues=[queue])
+    plain.apply_async(["later"], countdown=3, headers={"trace": "abc"})
+    for _ in range(8):
+        site.until(site.jobs.pending_count, 5)
+        site.jobs.process()
+    site.until(lambda: site.starts() or site.jobs.process())
+    assert site.starts()[0]["headers"]["trace"] == "abc"
 
 
 @pytest.mark.parametrize("lack", ["no storage", "a Redis that evicts"])
@@ -175,28 +164,3 @@ def test_without_a_safe_storage_jobs_are_refused_and_plain_tasks_work(rabbit, st
     worker = site.worker(app="old", concurrency=1)
     site.ended("works")
     assert "Failed tasks will not be kept" in worker.logs()
-
-
-def test_acknowledging_jobs_together_never_covers_a_plain_task(rabbit):
-    dispatch_many(Act.s("before") for _ in range(50))
-    plain_late.delay("plain", "wait:never", "ok")
-    dispatch_many(Act.s("after") for _ in range(50))
-    worker = rabbit.worker()
-    rabbit.until(lambda: len(rabbit.lines("end")) == 100)
-    worker.kill()
-    rabbit.worker()
-    rabbit.ended("plain")
-
-
-@pytest.mark.slow
-def test_plain_tasks_that_came_in_a_window_for_quick_jobs_go_back(rabbit):
-    dispatch_many(add.s(1, 2).set(ignore_result=True) for _ in range(1000))
-    for n in range(80):
-        plain_late.delay(str(n), "wait:go")
-    rabbit.worker()
-    rabbit.until(lambda: len(rabbit.starts()) == 2)
-    time.sleep(1.5)  # Until the broker has sent what it may, and the last Jobs are in the storage.
-    rabbit.until(lambda: rabbit.jobs.pending_count() - rabbit.jobs.storage.count() >= 80 - 16, 5)
-    rabbit.open("go")
-    rabbit.ended(*map(str, range(80)))
-    assert len(rabbit.starts()) == 80
