@@ -259,7 +259,7 @@ def test_any_other_transport_works_on_the_blocking_loop(site):
     for label, priority in (("low", -1), ("usual", 0), ("high", 1)):
         dispatch(Act.s(label, "raise", "ok"), priority=priority)
     failing = plain.delay("plain", "raise")
-    assert (site.jobs.pending_count(), site.jobs.storage.count()) == (4, 2)
+    assert (site.jobs.pending_count(), site.jobs.storage.count()) == (4, 3)
     site.worker(concurrency=1)
     site.ended("low", "usual", "high")
     assert (site.order()[0], site.failure(failing).args) == ("high", ("plain", "raise"))

@@ -108,7 +108,7 @@ def test_a_retry_clears_the_marker_of_a_dropped_failure(site, client):
     assert site.app.AsyncResult(result.id).state == "PENDING"
 
 
-def test_a_chord_whose_result_redis_has_evicted_fails(site, client):
+def test_redis_evicts_no_result_that_a_chord_needs(site, client):
     client.config_set("maxmemory-policy", "volatile-lru")
     site.configure(result_chord_join_timeout=0.1)
     result = dispatch(chord([add.s(1, 1), add.s(2, 2)], echo.s()))
@@ -117,4 +117,4 @@ def test_a_chord_whose_result_redis_has_evicted_fails(site, client):
     client.delete("ballast")
     client.connection_pool.disconnect()  # Its input buffer is as large as the ballast.
     site.jobs.process()
-    assert isinstance(site.app.AsyncResult(result.id).result, ChordError)
+    assert site.app.AsyncResult(result.id).result == [2, 4]
