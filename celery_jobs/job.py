@@ -13,7 +13,7 @@ from celery.app.autoretry import add_autoretry_behaviour
 from celery.app.trace import task_has_custom
 from celery.exceptions import MaxRetriesExceededError, Reject, Retry, SoftTimeLimitExceeded
 
-from celery_jobs import attempt_errors, parsing, timing
+from celery_jobs import attempt_errors, interruption, parsing, timing
 from celery_jobs.definition import class_form, options
 from celery_jobs.definition.arguments.parameters import Arguments
 from celery_jobs.definition.class_form import OnClass, SignatureOnClass
@@ -164,7 +164,8 @@ class Job(Task):  # type: ignore[misc]
     def wait_after(self, attempt: int, exc: BaseException | None) -> float:
         try:
             return parsing.seconds("Its result", self.backoff(attempt, exc))
-        except Exception:
+        except Exception as error:
+            interruption.reraise(error)
             logger.exception("%s.backoff() failed, so retry_delay applies", self.name)
             return self.retry_rule.wait(attempt, self)
 
@@ -218,6 +219,8 @@ class Job(Task):  # type: ignore[misc]
             _give_up(self, attempt, exc, number)
         wait = self.wait_after(number, exc) if countdown is None else countdown
         retry = Retry(exc=exc, when=eta or wait)
+        if attempt.record and not options.keys() & {"queue", "exchange", "routing_key"}:
+            options["queue"] = attempt.record.queue  # Only a broker may know its message's route.
         change = partial(super().retry, args, kwargs, exc, False, None, wait, number, **options)
         if request.is_eager:
             attempt.id, retry = request.id, change()

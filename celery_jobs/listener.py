@@ -89,7 +89,7 @@ class Listener:
         raise StopIteration
 
     def close(self) -> None:
-        if poller := vars(self).get("_pump"):
+        if poller := vars(self).get("_poller"):
             self._poller = None
             poller.sources.clear()
             poller.close()

@@ -14,6 +14,7 @@ from celery.exceptions import ChordError
 from celery.result import allow_join_result
 from kombu.utils.encoding import ensure_bytes
 
+from celery_jobs import interruption
 from celery_jobs.backend.store import ResultStore, Storing
 from celery_jobs.execution.attempt import current_attempt
 from celery_jobs.storage import Change, Value
@@ -102,6 +103,7 @@ class StorageBackend(ResultStore):
                 values = header.join_native(timeout=self.app.conf.result_chord_join_timeout)
             body.delay(values)
         except Exception as exc:
+            interruption.reraise(exc)
             logger.exception("Chord %s failed", group)
             error = ChordError(f"Dependency raised {exc!r}")
             error.__cause__ = exc

@@ -10,7 +10,7 @@ from celery.exceptions import Retry
 from kombu import serialization
 from kombu.utils.encoding import ensure_bytes
 
-from celery_jobs import attempt_errors
+from celery_jobs import attempt_errors, interruption
 from celery_jobs.definition.arguments.parameters import PACKING, Call
 from celery_jobs.definition.retries import is_job
 from celery_jobs.execution import postrun
@@ -66,7 +66,8 @@ def keep_failure(runtime: Runtime, request: Any, exc: BaseException) -> None:
             call = task.arguments.pack(call, task.serializer, check=False)
         body: Any = call.args, call.kwargs, call.embedded()
         content_type, encoding, data = serialization.dumps(body, task.serializer)
-    except Exception:
+    except Exception as error:
+        interruption.reraise(error)
         logger.warning("%s cannot join the failed jobs: its arguments do not serialize", task.name)
         return
     headers = {**(request.headers or {}), "task": task.name, "id": request.id}

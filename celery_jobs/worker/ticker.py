@@ -35,7 +35,7 @@ class Ticker:
             try:
                 delay = self._tick()
             except Exception:
-                logger.exception("%s will try again", self._name)
+                logger.exception("The thread %s will try again", self._name)
                 delay = 1.0
             with self._lock:
                 if self._stop is stop and not self._is_needed():

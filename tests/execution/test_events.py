@@ -37,10 +37,10 @@ def test_nothing_is_sent_or_counted_while_nobody_listens(site, monkeypatch):
     monkeypatch.setattr(
         event_publisher.EventPublisher, "pending", lambda *args: counts.append(args)
     )
-    cursor, _ = site.jobs.storage.read_published(event_publisher.BOARD, None)
+    cursor, _ = site.jobs.storage.read_published(event_publisher.TOPIC, None)
     dispatch(Act.s("job"))
     assert site.jobs.process() == 1
-    assert (site.jobs.storage.read_published(event_publisher.BOARD, cursor)[1], counts) == ([], [])
+    assert (site.jobs.storage.read_published(event_publisher.TOPIC, cursor)[1], counts) == ([], [])
 
 
 def test_a_listener_ends_after_its_timeout(site):
