@@ -12,7 +12,7 @@ from celery.app.amqp import AMQP
 from celery.utils.quorum_queues import detect_quorum_queues
 
 from celery_jobs import attempt_errors, backend
-from celery_jobs.broker.runtime_option import connection_factory
+from celery_jobs.publish.connections import connection_factory
 from celery_jobs.definition.arguments.parameters import PACKING
 from celery_jobs.definition.retries import is_job
 from celery_jobs.encryption.redaction import HIDDEN

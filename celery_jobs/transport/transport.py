@@ -8,7 +8,7 @@ from typing import Any
 from kombu.exceptions import ChannelError
 from kombu.transport import base
 
-from celery_jobs.broker.runtime_option import runtime_for
+from celery_jobs.publish.connections import runtime_for
 from celery_jobs.errors import ConfigurationError, QueueUnavailable
 from celery_jobs.settings import Settings
 from celery_jobs.storage import FullStorage, Storage, open_storage, require_full
