@@ -7,7 +7,6 @@ from typing import Any
 from kombu.utils import json
 
 from celery_jobs.broker.connection import timed_connection
-from celery_jobs.errors import NotListable
 from celery_jobs.message import Message
 from celery_jobs.runtime import Broker, Runtime
 from celery_jobs.storage import Record
@@ -36,14 +35,6 @@ def held_by_workers(runtime: Runtime) -> int:
     return sum(
         len(tasks) for by in (ask.scheduled(), ask.reserved()) for tasks in (by or {}).values()
     )
-
-
-def check_listable(runtime: Runtime) -> None:
-    if runtime.broker is Broker.OTHER:
-        raise NotListable(
-            "This broker cannot list its messages; pending_count() works everywhere, and "
-            "jobs.storage.pending() lists the jobs that wait in the storage"
-        )
 
 
 def records(runtime: Runtime, queues: Iterable[str]) -> Iterator[Record]:

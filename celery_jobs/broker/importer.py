@@ -23,6 +23,7 @@ from celery_jobs.errors import QueueUnavailable
 from celery_jobs.execution.attempt import Attempt
 from celery_jobs.execution.outcome import as_failed
 from celery_jobs.message import PRIORITY_PROPERTY, Message
+from celery_jobs.publish.builder import new_job
 from celery_jobs.runtime import Runtime
 from celery_jobs.storage import Change, FullStorage, NewJob, Outcome
 from celery_jobs.worker.claims import Claims
@@ -110,7 +111,7 @@ class BrokerImporter:
                 given = message.headers.pop(PRIORITY_PROPERTY, task.priority or 0)
                 priority = timing.job_priority("", given)
             message.properties["priority"] = priority
-        job = message.job(queue, priority, app)
+        job = new_job(self._runtime, message, queue, priority)
         if "task" not in message.headers and parsing.is_label(id) and parsing.is_label(name):
             job = job._replace(id=id, name=name)  # Protocol 1 has them in the body.
         return job

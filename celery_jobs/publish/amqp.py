@@ -12,13 +12,13 @@ from celery.app.amqp import AMQP
 from celery.utils.quorum_queues import detect_quorum_queues
 
 from celery_jobs import attempt_errors, backend
-from celery_jobs.publish.connections import connection_factory
 from celery_jobs.definition.arguments.parameters import PACKING
 from celery_jobs.definition.retries import is_job
 from celery_jobs.encryption.redaction import HIDDEN
 from celery_jobs.execution.attempt import current_attempt
 from celery_jobs.message import HISTORY_HEADER
 from celery_jobs.publish import builder
+from celery_jobs.publish.connections import connection_factory
 from celery_jobs.publish.producer import TaskProducer, is_stored
 from celery_jobs.runtime import Broker, runtime_of
 

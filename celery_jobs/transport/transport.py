@@ -8,8 +8,8 @@ from typing import Any
 from kombu.exceptions import ChannelError
 from kombu.transport import base
 
-from celery_jobs.publish.connections import runtime_for
 from celery_jobs.errors import ConfigurationError, QueueUnavailable
+from celery_jobs.publish.connections import runtime_for
 from celery_jobs.settings import Settings
 from celery_jobs.storage import FullStorage, Storage, open_storage, require_full
 from celery_jobs.storage.sqlite import from_url as open_sqlite
