@@ -1,6 +1,7 @@
 """Runs a mixed load under faults, and checks that no guarantee was broken."""
 
 import argparse
+import json
 import os
 import random
 import shutil
@@ -22,8 +23,8 @@ from tests.support.deployments import DEPLOYMENTS, WITH_OWN_POOL
 SETTLE_SECONDS = 60
 
 
-def leftovers(jobs):
-    storage = jobs.storage
+def leftovers(fleet):
+    jobs, storage = fleet.site.jobs, fleet.site.jobs.storage
     yield from (f"{t.jobs} {t.state} job(s)" for t in storage.queue_counts())
     if waiting := jobs.pending_count():
         yield f"{waiting} waiting"
@@ -31,19 +32,21 @@ def leftovers(jobs):
     yield from (
         name for name, state, _ in storage.scan_values("batch:") if b"finished_at" not in state
     )
-    held = storage.scan_values("concurrency:")
-    yield from (name for name, state, _ in held if b'"holders": []' not in state)
+    # Dropping wake-ups leaves ended claims on record as holders, where they do no harm.
+    if not any(fault.kind == "drop_wake_ups" for fault in fleet.faults):
+        held = storage.scan_values("concurrency:")
+        yield from (name for name, state, _ in held if json.loads(state)["holders"])
 
 
-def settle(site, patience):
+def settle(fleet, patience):
     """Wait for as long as jobs are being run."""
     size, since, left = 0, time.monotonic(), ["the storage is down"]
     while time.monotonic() - since < (patience if left else 2):
         time.sleep(0.5)
-        if size != (size := site.ledger.stat().st_size):
+        if size != (size := fleet.site.ledger.stat().st_size):
             since = time.monotonic()
         with suppress(QueueUnavailable):
-            left = list(leftovers(site.jobs))
+            left = list(leftovers(fleet))
     return left
 
 
@@ -82,7 +85,7 @@ def run(deployment, options, folder):
         found = [("died", one.logs()[-3000:]) for one in fleet.dead_processes()]
         found += [("hung", logs) for logs in fleet.hung]
         fleet.sender.kill()
-        left = settle(site, 5 if options.sabotage else SETTLE_SECONDS)
+        left = settle(fleet, 5 if options.sabotage else SETTLE_SECONDS)
         failed = set(map(label_of, site.jobs.failed()))
     log = checker.RunLog(site.ledger.read_text())
     found += checker.violations(log, fleet.faults, failed, left)

@@ -44,7 +44,11 @@ def filter_outcomes(change):
 
 def filter_changes(fields):
     """Commit each change with the fields that `fields(change)` returns replaced."""
-    wrap("commit", lambda original, one: original(dataclasses.replace(one, **fields(one))))
+
+    def commit(original, change, take):
+        return original(dataclasses.replace(change, **fields(change)), take)
+
+    wrap("commit_and_take", commit)
 
 
 def refuse_writes():
@@ -92,7 +96,9 @@ class LossyWatcher(Watcher):
 
 def drop_wake_ups(is_dropping):
     wrap("watch", lambda original: (watcher := original()) and LossyWatcher(watcher, is_dropping))
-    filter_changes(lambda one: {"wakes": [] if one.wakes and is_dropping() else one.wakes})
+    # Freeing a place wakes a job too. A place that is not freed still ends with its claim.
+    lost = {"wakes": [], "frees": {}}
+    filter_changes(lambda one: lost if (one.wakes or one.frees) and is_dropping() else {})
 
 
 def release_some(outcome):
