@@ -49,10 +49,10 @@ def add_waiters(storage: FullStorage, wait_queue: str, count: int, queue: str = 
 class CounterContract:
     def test_an_increment_leaves_other_fields_as_they_were(self, storage: FullStorage) -> None:
         others = {"text": 'é/"', "time": 1799184781.123456, "none": None, "list": [], "no": False}
-        storage.set_value("n", json.dumps({**others, "a": 1, "row": [1, 2]}).encode(), 0.05)
+        storage.set_value("n", json.dumps({**others, "a": 1, "row": [1, 2]}).encode(), 60)
         amounts: Any = {"a": -3, "b": 10**15 + 1, "row": [1, 0.5, 2], "new row": [7]}
         assert storage.commit(Change(increments=[Increment("n", amounts, {"set": ["x"]})]))
-        time.sleep(0.06)
+        assert [ttl for _, _, ttl in storage.scan_values("n")] == [None]
         sums = {"a": -2, "b": 10**15 + 1, "row": [2, 2.5, 2], "new row": [7]}
         assert value(storage, "n") == {**others, **sums, "set": ["x"]}
         assert isinstance(value(storage, "n")["a"], int)
