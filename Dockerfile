@@ -1,5 +1,5 @@
 # The image of the worker, the example web app and the dashboard in docker-compose.yml.
-FROM python:3.13-slim
+FROM python:3.15-slim
 WORKDIR /src
 COPY pyproject.toml README.md ./
 COPY celery_jobs celery_jobs
