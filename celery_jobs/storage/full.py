@@ -34,6 +34,9 @@ class FullStorage(Storage):
     MESSAGE_SECONDS = 60
     #: Whether it can have a memory limit, near which it drops results.
     drops_results = False
+    #: Whether the jobs of an older schema are known to have their new fields filled in. No call
+    #: waits for that: each `maintain` fills in some more.
+    is_backfilled = False
 
     # Finding and changing jobs
 
@@ -202,7 +205,7 @@ class FullStorage(Storage):
         the cursor to go on from: None after the last.
         """
 
-    def within(self, connection: object) -> "FullStorage":
+    def within(self, connection: object) -> FullStorage:
         """This storage, writing in the transaction of the driver's `connection`."""
         raise ConfigurationError(
             "connection= needs the jobs to be stored in that same PostgreSQL database; use "

@@ -14,6 +14,7 @@ from celery_jobs.storage.records import Outcome, Retention
 from celery_jobs.storage.redis import schema
 from celery_jobs.testing.helpers import claim, ids, job
 from tests.support import servers
+from tests.support.migrations import finish_migration
 
 P = "{celery-jobs}:"
 
@@ -56,27 +57,21 @@ def test_processes_race_to_migrate_a_full_redis(server, client, monkeypatch):
     store_schema_1(server, client, 200)
     client.config_set("maxmemory", 1)
     with ThreadPoolExecutor(4) as threads:
-        assert list(threads.map(lambda _: open_storage(server.url).count(), range(4))) == [200] * 4
+        list(threads.map(finish_migration, [open_storage(server.url) for _ in range(4)]))
     assert_migrated(client, 200)
 
 
-def test_an_interrupted_migration_resumes(server, client, monkeypatch):
+def test_a_backfill_holds_up_no_call_and_goes_on_where_it_stopped(server, client, monkeypatch):
+    def backfilled():
+        return sum(b'"batch":"b1"' in text for text in client.hvals(f"{P}jobs"))
+
     monkeypatch.setattr(schema, "STEP_JOBS", 10)
     store_schema_1(server, client, 95)
-    run_script, steps = schema.run_script, []
-
-    def stop_at_the_fifth(*arguments):
-        steps.append(run_script(*arguments))
-        if len(steps) == 5:
-            raise KeyboardInterrupt
-        return steps[-1]
-
-    monkeypatch.setattr(schema, "run_script", stop_at_the_fifth)
-    with pytest.raises(KeyboardInterrupt):
-        open_storage(server.url).check()
-    assert client.get(f"{P}schema_applied") is None
-    open_storage(server.url).check()
-    assert len(steps) == 10
+    first, second = open_storage(server.url), open_storage(server.url)
+    assert (first.count(), backfilled()) == (95, 0)
+    first.maintain()
+    assert backfilled() == 50
+    second.maintain()
     assert_migrated(client, 95)
 
 

@@ -12,6 +12,7 @@ from celery_jobs.storage import Outcome
 from celery_jobs.storage.postgres import schema as postgres_schema
 from celery_jobs.storage.sql import storage as sql_storage
 from celery_jobs.testing.helpers import claim, ids, job, stored
+from tests.support.migrations import finish_migration
 
 
 def in_batch(id):
@@ -28,7 +29,7 @@ def test_racing_processes_migrate_once_and_lose_nothing(database, opened):
         database.push_as_version_1(id, locks)
     storages = [opened(database.url, 30) for _ in range(4)]
     with ThreadPoolExecutor(4) as threads:
-        list(threads.map(lambda storage: storage.check(), storages))
+        list(threads.map(finish_migration, storages))
     assert batches(database) == {"a": 'é"1', "b": "", "c": ""}
     assert database.run(f"SELECT version, applied FROM {database.versions}") == [(1, 2)]
     assert ids(claim(storages[0])) == ["a", "b", "c"]
@@ -55,9 +56,10 @@ def test_a_backfill_holds_up_no_dispatch_and_goes_on_where_it_stopped(
         database.push_as_version_1(str(n), in_batch(n))
     first = opened(database.url)
     first.push([job("new")])
+    first.check()
     first.maintain()
     assert {id for id, batch in batches(database).items() if batch} == {"3", "4"}
-    opened(database.url).check()
+    finish_migration(opened(database.url))
     assert batches(database) == {"new": "", **{str(n): str(n) for n in range(5)}}
 
 

@@ -14,6 +14,7 @@ from celery import chord, group
 
 import celery_jobs
 from celery_jobs import dispatch
+from tests.support.migrations import finish_migration
 from tests.support.processes import until
 from tests.upgrade import app
 from tests.upgrade.app import HOUR, Collect, Serial, Work, log, queue
@@ -169,7 +170,7 @@ def migrate():
     """The first use of a storage migrates it. Log how long that takes, and the memory it adds."""
     storage = celery_jobs.install(app.app).storage  # This imports the driver.
     before, began = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, time.monotonic()
-    storage.check()
+    finish_migration(storage)
     seconds, peak = time.monotonic() - began, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     log("migrated", "", seconds=seconds, before_kib=before, peak_kib=peak)
 
@@ -180,7 +181,7 @@ def migrate_and_be_killed():
     while True:
         if not (child := os.fork()):
             try:
-                storage.check()
+                finish_migration(storage)
                 os._exit(0)
             except BaseException:
                 traceback.print_exc()

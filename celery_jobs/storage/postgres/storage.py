@@ -7,7 +7,7 @@ freezes holds no lock, and a transaction pooler has nothing to keep between mess
 import time
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Any
 
 import psycopg
 from psycopg.pq import TransactionStatus
@@ -33,7 +33,6 @@ from celery_jobs.storage.records import (
 from celery_jobs.storage.sql.queries import Statement, Written, to_record
 from celery_jobs.storage.sql.storage import SQLStorage
 
-T = TypeVar("T")
 #: Reads that a busy worker makes, and whose plan does not depend on their values.
 _PREPARED = ("next_due", "paused", "get_values")
 
@@ -122,7 +121,7 @@ class PostgresStorage(SQLStorage):
     def close(self) -> None:
         self._pool.close()
 
-    def within(self, connection: Any) -> "PostgresStorage":
+    def within(self, connection: Any) -> PostgresStorage:
         if not isinstance(connection, psycopg.Connection):
             raise ConfigurationError(
                 f"connection= needs a blocking psycopg 3 connection, not {type(connection)}; "
@@ -147,19 +146,19 @@ class PostgresStorage(SQLStorage):
     def _set_up(self, connection: Connection) -> None:
         connection.find_out_if_direct()
         self._schema.ensure(connection)
-        self._is_direct, self._is_backfilled = connection.is_direct, not self._schema.needs_backfill
+        self._is_direct, self.is_backfilled = connection.is_direct, not self._schema.needs_backfill
         if connection.is_direct:
             connection.execute(self._sql["settings"], self._settings(local=False))
 
     def _look_at_schema(self) -> None:
         """A schema that was replaced between two calls raises no error that would tell."""
         self._use(self._schema.ensure)
-        self._is_backfilled = not self._schema.needs_backfill
+        self.is_backfilled = not self._schema.needs_backfill
 
     def _settings(self, local: bool) -> dict[str, Any]:
         return {"local": local, "lock_timeout": str(self._schema.lock_timeout_ms)}
 
-    def _use(self, work: Callable[[Any], T]) -> T:
+    def _use[T](self, work: Callable[[Any], T]) -> T:
         """Run `work`, and again after an error that says that nothing was written."""
         deadline, has_reconnected = time.monotonic() + self._pool.timeout, False
         while True:
@@ -233,13 +232,13 @@ class _InCallersTransaction(PostgresStorage):
     """The driver's errors pass through, because the transaction is the caller's to retry."""
 
     def __init__(self, storage: PostgresStorage, connection: psycopg.Connection[Any]) -> None:
-        vars(self).update(vars(storage), _is_backfilled=True)
+        vars(self).update(vars(storage), is_backfilled=True)
         self._connection = connection
 
     def _look_at_schema(self) -> None:
         """The storage's own connections do that."""
 
-    def _use(self, work: Callable[[Any], T]) -> T:
+    def _use[T](self, work: Callable[[Any], T]) -> T:
         try:
             return work(self._connection)
         except psycopg.Error as error:

@@ -11,7 +11,7 @@ from celery_jobs.storage.redis.encoding import (
     Payload,
 )
 from celery_jobs.storage.redis.memory import Memory
-from celery_jobs.storage.redis.schema import migrate
+from celery_jobs.storage.redis.schema import backfill, migrate
 from celery_jobs.storage.redis.scripts import run_script
 from celery_jobs.storage.redis.server import Server
 
@@ -65,7 +65,12 @@ class RedisBase(FullStorage):
         if tuple(map(int, re.findall(r"\d+", info["redis_version"]))) < MIN_SERVER_VERSION:
             raise ConfigurationError(f"This Redis is {info['redis_version']}; use 6.2 or later")
         migrate(self._server)
-        self._checked = True
+        self._checked, self.is_backfilled = True, False
+
+    def maintain(self) -> None:
+        self.check()
+        if not self.is_backfilled:
+            self.is_backfilled = backfill(self._server)
 
     def warnings(self) -> list[str]:
         info, found = self._info(), []

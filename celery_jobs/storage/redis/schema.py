@@ -12,6 +12,7 @@ from celery_jobs.storage.redis.server import Server
 SCHEMA_VERSION = 2
 #: Redis serves nobody else during a step.
 STEP_JOBS = 1000
+STEPS = 5
 
 
 def migrate(server: Server) -> None:
@@ -20,5 +21,9 @@ def migrate(server: Server) -> None:
     check_version(int(required or 1), SCHEMA_VERSION, "This Redis")
     # The first migration also writes `schema_version` where it is missing.
     for version in range(int((required and applied) or 1) + 1, SCHEMA_VERSION + 1):
-        while not run_script(server, f"migrate_to_{version}", {"limit": STEP_JOBS}):
-            pass
+        run_script(server, f"migrate_to_{version}", {})
+
+
+def backfill(server: Server) -> bool:
+    """Fill in the new fields of some older jobs. Return whether all of them are done."""
+    return any(run_script(server, "backfill", {"limit": STEP_JOBS}) for _ in range(STEPS))

@@ -2,8 +2,8 @@
 
 import json
 import math
-import time
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
 from celery_jobs.errors import Contention
@@ -30,34 +30,20 @@ from celery_jobs.storage.sql.retention import FORGET_USAGE, prune
 from celery_jobs.storage.sql.values import SQLValues
 
 BACKFILL_ROWS = 5000
-#: Long enough for a writer that polls for SQLite's lock to get in between two steps.
-BACKFILL_PAUSE_SECONDS = 0.006
-#: A backfill that meets a lock this many times in a row is left for later.
-BACKFILL_ATTEMPTS = 4
 
 
 class SQLStorage(SQLValues):
     """Each dialect has its own form of these statements: push, wake and backfill."""
 
-    _is_backfilled = False
-
     def check(self) -> None:
-        """Also complete the migration. Other calls work without waiting for that."""
-        attempts = 0
-        while not self._is_backfilled and attempts < BACKFILL_ATTEMPTS:
-            attempts = 0 if self._backfill_step() else attempts + 1
+        self._read("clock")
 
-    def _backfill_step(self) -> bool:
-        """Fill in the new columns of some older jobs. Return False if a lock was in the way."""
-        if not self._is_backfilled:
-            self._is_backfilled = not self._read_one("needs_backfill")
-        if not self._is_backfilled:
-            try:
+    def _backfill_step(self) -> None:
+        if not self.is_backfilled:
+            self.is_backfilled = not self._read_one("needs_backfill")
+        if not self.is_backfilled:
+            with suppress(Contention):
                 self._write([("backfill", {"limit": BACKFILL_ROWS})], brief_wait=True)
-            except Contention:
-                return False
-            time.sleep(BACKFILL_PAUSE_SECONDS)
-        return True
 
     def push(self, jobs: Sequence[NewJob]) -> None:
         if jobs:

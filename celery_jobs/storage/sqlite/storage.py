@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from sqlite3 import Connection
-from typing import Any, TypeVar
+from typing import Any
 
 from celery_jobs.storage.base import Watcher
 from celery_jobs.storage.counters import Take
@@ -17,7 +17,6 @@ from celery_jobs.storage.sqlite.eraser import Eraser
 from celery_jobs.storage.sqlite.transaction import Transaction
 from celery_jobs.storage.sqlite.wakeups import Wakeups
 
-T = TypeVar("T")
 PAGE_BYTES = 4096
 
 
@@ -39,7 +38,7 @@ class SQLiteStorage(SQLStorage):
         return type(self), (self.path, self._database.timeout)
 
     def _forget_old_file(self) -> None:
-        self._is_backfilled = False
+        self.is_backfilled = False
         self._eraser = Eraser(self._database) if self.path else None
         self._check_watchers()
 
@@ -112,10 +111,6 @@ class SQLiteStorage(SQLStorage):
         self._read("clock")
         return self._wakeups.watch() if self._wakeups else None
 
-    def check(self) -> None:
-        self._read("clock")
-        super().check()
-
     def close(self) -> None:
         self._database.close()
 
@@ -146,7 +141,7 @@ class SQLiteStorage(SQLStorage):
 
         return self._transact(work, set(notify), durable=durable) if statements else []
 
-    def _transact(
+    def _transact[T](
         self,
         work: Callable[[Transaction], T],
         topics: set[str],

@@ -1,13 +1,20 @@
--- Each migration does one short step, and returns 1 once it is complete. Its position is kept in
--- Redis, so racing processes share the work and any process can resume it.
+-- A migration is one short script. Work on each stored job is left to `backfill`, whose position is
+-- kept in Redis, so racing processes share that work and any process can resume it.
 
 -- name: migrate_to_2
--- Gives jobs their `batch`, and builds the index of wait queues. Schema 1 processes keep working.
+-- Schema 1 processes keep working.
 allow_when_full()
 call('SET', P .. 'schema_version', 1, 'NX')
-if (tonumber(call('GET', P .. 'schema_applied')) or 1) >= 2 then return 1 end
+if (tonumber(call('GET', P .. 'schema_applied')) or 1) >= 2 then return end
+if call('EXISTS', P .. 'ids') == 1 then call('SET', P .. 'backfill_position', '-') end
+call('SET', P .. 'schema_applied', 2)
+
+-- name: backfill
+-- Gives some jobs of schema 1 their `batch`, and indexes their wait queues. Returns 1 once done.
+allow_when_full()
 -- The position is a member of `ids`, as a cursor of HSCAN would not survive a restart of Redis.
-local start, keys = call('GET', P .. 'migration_position') or '-', {}
+local start, keys = call('GET', P .. 'backfill_position'), {}
+if not start then return 1 end
 local members = call('ZRANGEBYLEX', P .. 'ids', start, '+', 'LIMIT', 0, request.limit)
 for i, member in ipairs(members) do keys[i] = key_of(member) end
 for _, text in ipairs(each_slice(keys, 'HMGET', P .. 'jobs')) do
@@ -24,9 +31,8 @@ for _, text in ipairs(each_slice(keys, 'HMGET', P .. 'jobs')) do
   end
 end
 if #members == request.limit then
-  call('SET', P .. 'migration_position', '(' .. members[#members])
+  call('SET', P .. 'backfill_position', '(' .. members[#members])
   return 0
 end
-call('DEL', P .. 'migration_position')
-call('SET', P .. 'schema_applied', 2)
+call('DEL', P .. 'backfill_position')
 return 1
