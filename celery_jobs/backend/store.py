@@ -8,20 +8,20 @@ import hmac
 import logging
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from typing import Any, NamedTuple, TypeVar
+from functools import partial
+from typing import Any, NamedTuple
 
 from celery import states
 from celery.backends.base import KeyValueStoreBackend
 from kombu.utils.encoding import ensure_bytes
 
 from celery_jobs.errors import QueueUnavailable, ResultDropped
-from celery_jobs.execution.attempt import current_attempt, outlast_outage
+from celery_jobs.execution.attempt import current_attempt, wait_if_running
 from celery_jobs.runtime import runtime_of
 from celery_jobs.storage import Change, FullStorage, Value, require_full
 
 logger = logging.getLogger(__name__)
 
-T = TypeVar("T")
 #: Celery's own default, half a second, would be most of the wait for a short job.
 POLL_SECONDS = 0.02
 
@@ -70,12 +70,8 @@ class ResultStore(KeyValueStoreBackend):  # type: ignore[misc]
     def _storage(self) -> FullStorage:
         return require_full(runtime_of(self.app).storage, 'result_backend = "jobs"')
 
-    def _use(self, operation: Callable[[FullStorage], T]) -> T:
-        """A running job waits for the storage. A worker's event loop must not."""
-        storage, attempt = self._storage, current_attempt.get()
-        if attempt and attempt.is_running:
-            return outlast_outage(lambda: operation(storage))
-        return operation(storage)
+    def _use[T](self, operation: Callable[[FullStorage], T]) -> T:
+        return wait_if_running(partial(operation, self._storage))
 
     # Reading
 
@@ -90,7 +86,7 @@ class ResultStore(KeyValueStoreBackend):  # type: ignore[misc]
         return [self._checked(key, found.get(key)) for key in keys]
 
     def _marker(self, key: str, state: str) -> str:
-        salt = runtime_of(self.app).flow_salt
+        salt = wait_if_running(lambda: runtime_of(self.app).flow_salt)
         signature = hmac.digest(salt, f"{state} {key}".encode(), "sha256")[:8].hex()
         return f"{_DROPPED}{state}:{signature}"
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Container, Sequence
 from contextvars import ContextVar
 from enum import Enum, auto
 from functools import partial
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 from uuid import uuid4
 
 from celery import current_task
@@ -22,7 +22,6 @@ from celery_jobs.storage import Change, FullStorage, NewJob, Outcome, Record, St
 
 logger = logging.getLogger(__name__)
 
-T = TypeVar("T")
 OUTAGE_PAUSE_SECONDS = 0.5
 RECEIPT_SECONDS = 3600
 
@@ -52,12 +51,12 @@ class Cause(Enum):
 class Holder(Protocol):
     """The part of the worker that an attempt belongs to, and that takes its outcome."""
 
-    def before_start(self, attempt: "Attempt") -> None:
+    def before_start(self, attempt: Attempt) -> None:
         """Set `attempt.stop` if the job must not start after all."""
 
-    def note_start(self, attempt: "Attempt") -> None: ...
+    def note_start(self, attempt: Attempt) -> None: ...
 
-    def finish(self, attempt: "Attempt", outcomes: Sequence[Outcome]) -> None:
+    def finish(self, attempt: Attempt, outcomes: Sequence[Outcome]) -> None:
         """Take the outcome of the attempt, and those of its `members`."""
 
 
@@ -94,7 +93,7 @@ class Attempt(Struct, eq=False):
     # Before it starts
 
     #: The other jobs of the bulk call that this one leads.
-    members: Sequence["Attempt"] = ()
+    members: Sequence[Attempt] = ()
     #: Set by `process(force=True)`.
     is_forced: bool = False
     #: Whether the storage has to record its start first.
@@ -153,7 +152,7 @@ class Attempt(Struct, eq=False):
     is_finished: bool = False
 
     @classmethod
-    def of(cls, record: Record, runtime: Any = None, holder: Holder | None = None) -> "Attempt":
+    def of(cls, record: Record, runtime: Any = None, holder: Holder | None = None) -> Attempt:
         return cls(record.id, record.name, record, record.errors, runtime, holder)
 
     def assign(self, task: Any) -> None:
@@ -249,7 +248,7 @@ def _store_once(storage: Storage, job: NewJob, receipt: str) -> None:
 current_attempt: ContextVar[Attempt | None] = ContextVar("celery_jobs.attempt", default=None)
 
 
-def outlast_outage(operation: Callable[[], T]) -> T:
+def outlast_outage[T](operation: Callable[[], T]) -> T:
     """Repeat until the storage answers: its outage is no reason to fail a job."""
     warned = False
     while True:
@@ -262,3 +261,9 @@ def outlast_outage(operation: Callable[[], T]) -> T:
                 logger.warning("A job is waiting for the storage: %s", error)
                 warned = True
             time.sleep(OUTAGE_PAUSE_SECONDS)
+
+
+def wait_if_running[T](operation: Callable[[], T]) -> T:
+    """A running job waits for the storage. A web request or a worker's event loop must not."""
+    attempt = current_attempt.get()
+    return outlast_outage(operation) if attempt and attempt.is_running else operation()

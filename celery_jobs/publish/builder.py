@@ -18,7 +18,7 @@ from celery_jobs.definition.arguments.parameters import PACKING, Call, can_write
 from celery_jobs.definition.retries import is_job
 from celery_jobs.encryption import envelope, serializer
 from celery_jobs.errors import ConfigurationError, PayloadTooLarge
-from celery_jobs.execution.attempt import current_attempt
+from celery_jobs.execution.attempt import current_attempt, wait_if_running
 from celery_jobs.flow.names import scope_of
 from celery_jobs.message import (
     Message,
@@ -138,7 +138,7 @@ def _apply_rules(runtime: Runtime, task: Any, job: NewJob, draft: Draft) -> NewJ
     if rules.bulk_size and (followed or canvas.get("errbacks")):
         raise _bulk_has_no_result(task.name)
     scope = scope_of(draft.headers, runtime.settings.scope_headers)
-    salt = runtime.flow_salt
+    salt = wait_if_running(lambda: runtime.flow_salt)
     try:
         keys = rules.keys(task, draft.call, salt, scope)
     except Exception as error:  # A key function may raise anything.

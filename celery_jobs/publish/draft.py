@@ -9,6 +9,7 @@ from kombu import Queue
 from celery_jobs import parsing, routing, timing
 from celery_jobs.definition.arguments.parameters import Call, Packing
 from celery_jobs.definition.retries import is_job
+from celery_jobs.execution.attempt import wait_if_running
 from celery_jobs.message import (
     MAX_ATTEMPTS_PROPERTY,
     PRIORITY_PROPERTY,
@@ -48,7 +49,7 @@ class Draft(msgspec.Struct):
     @classmethod
     def of(
         cls, body: Any, options: Mapping[str, Any], secret: bool, packing: Packing | None = None
-    ) -> "Draft":
+    ) -> Draft:
         """From the arguments that Celery gives `Producer.publish`."""
         args, kwargs, canvas = body
         id = options["headers"]["id"]
@@ -64,7 +65,7 @@ class Draft(msgspec.Struct):
             secret,
         )
 
-    def checked(self) -> "Draft":
+    def checked(self) -> Draft:
         """Raise unless every storage can index its id and name."""
         for what, value in (("task_id", self.id), ("name", self.headers["task"])):
             if not parsing.is_label(value):
@@ -81,7 +82,7 @@ class Route(msgspec.Struct, frozen=True):
     properties: dict[str, Any]
 
     @classmethod
-    def of(cls, runtime: Runtime, task: Any, options: Mapping[str, Any]) -> "Route":
+    def of(cls, runtime: Runtime, task: Any, options: Mapping[str, Any]) -> Route:
         """The route that these arguments of `Producer.publish` describe."""
         exchange = getattr(options["exchange"], "name", options["exchange"]) or ""
         key = options["routing_key"] or ""
@@ -104,7 +105,7 @@ class Route(msgspec.Struct, frozen=True):
             bindings = runtime.lasting_storage if runtime.broker is Broker.STORAGE else None
             declared = [one for one in options.get("declare") or () if isinstance(one, Queue)]
             known = [*runtime.app.amqp.queues.values(), *declared]
-            queues = routing.destinations(exchange, key, known, bindings)
+            queues = wait_if_running(lambda: routing.destinations(exchange, key, known, bindings))
         for queue in queues:
             if not parsing.is_label(queue):
                 raise parsing.bad_label("queue", queue)

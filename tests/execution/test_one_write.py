@@ -2,13 +2,19 @@
 
 import time
 from collections import Counter
+from itertools import count
 
 import pytest
 from celery import chain, chord, group, shared_task
 from celery.exceptions import ChordError
 
-from celery_jobs import Job, QueueUnavailable, StorageRefused, dispatch
+from celery_jobs import Job, QueueUnavailable, StorageRefused, dispatch, routing
+from celery_jobs.execution import attempt as attempt_module
+from celery_jobs.execution.attempt import current_attempt
 from celery_jobs.storage import ClaimRequest, Outcome
+from celery_jobs.storage.redis.server import Server
+from tests.support import servers
+from tests.support.flows import variant
 from tests.support.life import Watched
 from tests.support.proxy import Proxy
 from tests.support.shop import Act, Once, add, note, plain
@@ -132,6 +138,47 @@ def test_a_stall_as_a_step_ends_starts_the_next_step_once(on_a_server, task):
     site.until(lambda: not site.jobs.storage.queue_counts())
     proxy.close()
     assert Counter(site.order()) == {"first": 1, "next": 1}
+
+
+Limited = variant("limited_follow_up", Once, concurrency=1)
+ON_A_TOPIC = {"exchange": "events", "routing_key": "mail.new"}
+ENDINGS = CANVASES | {
+    "limited step": lambda first: chain(first, Limited.si("next")),
+    "routed step": lambda first: chain(first, Once.si("next").set(**ON_A_TOPIC)),
+    "chord in a chain": lambda first: chain(first, chord([Once.si("other")], Once.si("next"))),
+}
+
+
+@pytest.mark.parametrize("shape", ENDINGS)
+def test_an_outage_at_any_call_that_an_attempt_makes_repeats_nothing(
+    site, start, monkeypatch, shape
+):
+    url = f"jobs+{start(servers.Redis).url}"  # Results take the most calls there.
+    monkeypatch.setattr(attempt_module, "OUTAGE_PAUSE_SECONDS", 0)
+    calls_left, really_run = 0, Server.run
+
+    def run(*args, **kwargs):
+        nonlocal calls_left
+        if current_attempt.get():
+            calls_left -= 1
+            if calls_left == 0:
+                raise QueueUnavailable("down")
+        return really_run(*args, **kwargs)
+
+    monkeypatch.setattr(Server, "run", run)
+    for position in count(1):
+        site.ledger.write_text("")
+        site.configure(broker_url=url)
+        routing.save_binding(site.jobs.storage, "events", "topic", "mail.*", site.queue)
+        result = dispatch(ENDINGS[shape](Once.si("first")))
+        site.configure()  # The worker has nothing cached.
+        calls_left = position
+        site.jobs.process()
+        assert (site.order().count("first"), site.order().count("next")) == (1, 1), position
+        assert (result.state, list(site.jobs.failed())) == ("SUCCESS", [])
+        if calls_left > 0:
+            break
+    assert position > 1
 
 
 def test_a_refused_outcome_fails_that_job_alone(site, monkeypatch):
