@@ -93,7 +93,9 @@ class Fetcher:
             self.may_have_jobs, self._next_due = True, math.inf
         if not claims.health.is_down:
             try:
-                if is_poll or CONTROL_TOPIC in notified:
+                # Behind a slow job on this thread, a notification may not have been read yet.
+                has_waited = self.claimed and now > self.last_claim + READ_AHEAD_SECONDS
+                if is_poll or has_waited or CONTROL_TOPIC in notified:
                     claims.read_marks()
                 self._refill()
             except Contention:
