@@ -225,8 +225,7 @@ class Job(Task):  # type: ignore[misc]
         if request.is_eager:
             attempt.id, retry = request.id, change()
         elif is_changed:
-            with buffer.capture(attempt):
-                change()
+            buffer.capture(attempt, change)
         attempt.retry_in = wait
         return _raise_retry(attempt, retry, exc, throw)
 

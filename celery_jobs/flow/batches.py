@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from datetime import datetime, timezone
+from datetime import UTC, datetime
 from itertools import islice
 from typing import Any
 
@@ -23,7 +23,7 @@ from celery_jobs.publish.dispatch import Dispatcher, as_signature
 from celery_jobs.publish.held import HeldJobs
 from celery_jobs.publish.job_sender import new_id, send_for_real
 from celery_jobs.runtime import Runtime, runtime_of
-from celery_jobs.storage import FullStorage, NewJob, Record, require_full
+from celery_jobs.storage import FullStorage, NewJob, Record, Storage, require_full
 from celery_jobs.storage.paging import STEP_ROWS
 from celery_jobs.worker.inline import process
 
@@ -61,8 +61,7 @@ class Batch:
             return known
         priority, delay, queue = (options.pop(n, None) for n in ("priority", "delay", "queue"))
         dispatcher = Dispatcher(priority, delay, queue, options)
-        with buffer.onto(members):
-            result = dispatcher.send(signature, runtime)
+        result = members.collect(dispatcher.send, signature, runtime)
         if "task_id" in options or signature.id or runtime.tasks[signature.task].unique:
             self._results[result.id] = result
         return result
@@ -72,17 +71,11 @@ class Batch:
         held = buffer.DispatchBuffer()
         held.storage = held.decided = held.in_batch = True
         copy = signature.clone([] if signature.immutable else [self.id])
-        with buffer.onto(held):
-            if self._runtime.is_eager:
-                send_for_real(
-                    self._runtime.app,
-                    copy.task,
-                    copy.args,
-                    copy.kwargs,
-                    {**copy.options, **options},
-                )
-            else:
-                Dispatcher(None, None, None, options).send(copy, self._runtime)
+        if self._runtime.is_eager:
+            call = copy.task, copy.args, copy.kwargs, {**copy.options, **options}
+            held.collect(send_for_real, self._runtime.app, *call)
+        else:
+            held.collect(Dispatcher(None, None, None, options).send, copy, self._runtime)
         jobs = [job for _, chunk in held.chunks() for job in chunk]
         if len(jobs) != 1:
             raise ConfigurationError("A batch's callback is one task or a chain, not a group")
@@ -105,9 +98,7 @@ class Batch:
         held = HeldJobs(lambda: self._store(members, callbacks, watchdog), names)
         (on_commit or (lambda store: store()))(held)
 
-    def _store(
-        self, members: "_Members", callbacks: dict[str, Any], watchdog: NewJob | None
-    ) -> None:
+    def _store(self, members: _Members, callbacks: dict[str, Any], watchdog: NewJob | None) -> None:
         storage, key = _storage(self._runtime), members.key
 
         def begin(transaction: Transaction) -> None:
@@ -151,7 +142,7 @@ class _Members(buffer.DispatchBuffer):
         self.in_batch = True
         self._only_lock = json.dumps({"batch": [key]})
 
-    def add(self, runtime: Runtime, target: buffer.Target, job: NewJob) -> None:
+    def add(self, runtime: Runtime, target: Storage, job: NewJob) -> None:
         self.queue, self.has_locks = job.queue, self.has_locks or bool(job.locks)
         locks = (
             json.dumps({**json.loads(job.locks), "batch": [self.key]})
@@ -201,11 +192,11 @@ class BatchStatus:
     _runtime: Runtime = field(repr=False, compare=False)
 
     @classmethod
-    def of(cls, runtime: Runtime, id: str, value: bytes) -> "BatchStatus":
+    def of(cls, runtime: Runtime, id: str, value: bytes) -> BatchStatus:
         state = json.loads(value)
         total, succeeded, failed, dropped = (state[name] for name in membership.COUNTS)
         created, finished = (
-            when and datetime.fromtimestamp(when, timezone.utc)
+            when and datetime.fromtimestamp(when, UTC)
             for when in (state["created_at"], state.get("finished_at"))
         )
         return cls(

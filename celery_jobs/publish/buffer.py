@@ -6,11 +6,10 @@ import pickle
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from functools import partial
 from operator import attrgetter
-from typing import IO, Any, NamedTuple, ParamSpec, TypeVar
+from typing import IO, Any, NamedTuple
 
 from celery_jobs import interruption
 from celery_jobs.errors import QueueUnavailable
@@ -21,10 +20,6 @@ from celery_jobs.runtime import Runtime
 from celery_jobs.storage import NewJob, Storage, require_full
 
 logger = logging.getLogger(__name__)
-
-P = ParamSpec("P")
-T = TypeVar("T")
-Target = Storage
 
 _locks_of = attrgetter("locks")
 _job_from_row = partial(tuple.__new__, NewJob)
@@ -116,7 +111,7 @@ class DispatchBuffer:
             jobs[index] = job._replace(delay=max(due - now, self.min_delays.get(job.name, 0.0)))
         return jobs
 
-    def move_to(self, other: "DispatchBuffer") -> None:
+    def move_to(self, other: DispatchBuffer) -> None:
         other.chosen_ids |= self.chosen_ids
         other.min_delays |= self.min_delays
         other.plain_tasks += self.plain_tasks
@@ -145,7 +140,7 @@ class DispatchBuffer:
         yield from ((job.name, job.id) for _, chunk in self.chunks() for job in chunk)
         yield from ((task.name, task.id) for task in self.plain_tasks)
 
-    def collect(self, send: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+    def collect[**P, T](self, send: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
         """Call `send`, and keep the jobs that it sends in this buffer."""
         outer = _current.get()
         try:
@@ -164,7 +159,7 @@ _current: ContextVar[DispatchBuffer | None] = ContextVar("celery_jobs.buffer", d
 current_buffer = _current.get
 
 
-def gather(send: Callable[[DispatchBuffer], T]) -> tuple[T, dict[str, str]]:
+def gather[T](send: Callable[[DispatchBuffer], T]) -> tuple[T, dict[str, str]]:
     """Call `send`, then store its jobs in a few writes, or none of them if it raises.
 
     Inside another buffer, they join that one. Return the result, and the buffer's `duplicates`.
@@ -215,21 +210,6 @@ def _end_duplicates(runtime: Runtime, jobs: Sequence[NewJob], originals: dict[st
                 logger.exception("The result backend did not take the end of %s", job.id)
 
 
-@contextmanager
-def onto(buffer: DispatchBuffer) -> Iterator[None]:
-    """`buffer.collect` for a block. Prefer that method: a time limit that lands inside contextlib
-    leaves the buffer in place for as long as its traceback lives."""
-    outer = _current.get()
-    try:
-        try:
-            _current.set(buffer)
-            yield
-        finally:
-            _current.set(outer)
-    finally:
-        _current.set(outer)
-
-
 class _RetryCapture(DispatchBuffer):
     def __init__(self, attempt: Attempt) -> None:
         super().__init__()
@@ -242,9 +222,9 @@ class _RetryCapture(DispatchBuffer):
             push(runtime, storage, [job])
 
 
-def capture(attempt: Attempt) -> AbstractContextManager[None]:
-    """Keep the message that `Task.retry` publishes, to be stored with the attempt's outcome."""
-    return onto(_RetryCapture(attempt))
+def capture(attempt: Attempt, retry: Callable[[], object]) -> None:
+    """Keep the message that `retry` publishes, to be stored with the attempt's outcome."""
+    _RetryCapture(attempt).collect(retry)
 
 
 def marked(result: Any, duplicates: dict[str, str], app: Any) -> Any:

@@ -1,6 +1,5 @@
 """A soft time limit that lands on any line of a dispatch reaches the job, and breaks nothing."""
 
-import sys
 import traceback
 import weakref
 from dataclasses import dataclass
@@ -17,6 +16,7 @@ import celery_jobs
 from celery_jobs import Job, dispatch, dispatch_many
 from celery_jobs.publish import buffer
 from tests.support.shop import Act, echo
+from tests.support.tracing import raised_under
 
 LIBRARY = str(Path(celery_jobs.__file__).parent)
 #: The storages have tests of their own.
@@ -69,15 +69,8 @@ class Interrupter:
 
     def run(self, action):
         """Return what `action` raised."""
-        self.error, before = None, sys.gettrace()
-        sys.settrace(self._trace)
-        try:
-            action()
-        except Exception as error:
-            return error
-        finally:
-            sys.settrace(before)
-        return None
+        self.error = None
+        return raised_under(self._trace, action)
 
 
 def typed(site):

@@ -5,7 +5,6 @@ import itertools
 import math
 import random
 import signal
-import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
@@ -21,6 +20,7 @@ from celery_jobs.storage.redis import server as connections
 from celery_jobs.testing.helpers import claim, eventually, ids, job
 from tests.support import servers
 from tests.support.proxy import Proxy
+from tests.support.tracing import raised_under
 
 MB = 1_000_000
 
@@ -178,15 +178,7 @@ def interrupt_at(line, error, call):
             raise error
         return trace
 
-    previous = sys.gettrace()
-    try:
-        sys.settrace(trace)
-        call()
-    except BaseException as caught:
-        return caught
-    finally:
-        sys.settrace(previous)
-    return "swallowed" if next(lines) > line else None
+    return raised_under(trace, call) or ("swallowed" if next(lines) > line else None)
 
 
 def assert_every_line_is_safe(storage, call, kind):

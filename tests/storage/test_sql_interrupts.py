@@ -12,6 +12,7 @@ from celery.exceptions import SoftTimeLimitExceeded
 from celery_jobs.storage import Change, ClaimRequest, Outcome, Value
 from celery_jobs.storage.postgres import pool
 from celery_jobs.testing.helpers import claim, job
+from tests.support.tracing import raised_under
 
 # An interrupted `connect` or `open` leaves its object to the garbage collector.
 pytestmark = pytest.mark.filterwarnings("ignore::ResourceWarning")
@@ -45,18 +46,12 @@ def interrupt_at(line, error, call, where):
             raise error
         return trace
 
-    raised, before = [], sys.gettrace()
-    sys.settrace(trace)
-    try:
-        call()
-    except BaseException as caught:
-        if caught is not error:
-            raise
-        return True
-    finally:
-        sys.settrace(before)
-    assert not raised, "the exception was swallowed"
-    return False
+    raised = []
+    caught = raised_under(trace, call)
+    if caught and caught is not error:
+        raise caught
+    assert caught or not raised, "the exception was swallowed"
+    return caught is error
 
 
 @pytest.fixture
