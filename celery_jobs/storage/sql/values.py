@@ -64,12 +64,13 @@ class SQLValues(FullStorage):
         self._write([("set_ttl", {"name": name, "ttl": ttl}) for name in sorted(names)])
 
     def scan_values(self, prefix: str) -> Iterator[tuple[str, bytes, float | None]]:
-        name = prefix
-        while page := self._read("values_page", after=name, limit=100):
+        start = prefix
+        while page := self._read("values_page", start=start, limit=100):
             for name, value, ttl in page:
                 if not name.startswith(prefix):
                     return
                 yield name, value, ttl
+            start = f"{name}\x01"  # The first name that could follow it.
 
     def add_member(self, name: str, member: str, ttl: float | None) -> int:
         values = {"name": name, "member": member, "ttl": ttl}

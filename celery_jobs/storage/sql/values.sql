@@ -2,7 +2,7 @@
 
 -- name: values_page
 SELECT name, value, expires_at - $now FROM {values}
-WHERE name > $after AND value IS NOT NULL AND (expires_at IS NULL OR expires_at > $now)
+WHERE name >= $start AND value IS NOT NULL AND (expires_at IS NULL OR expires_at > $now)
 ORDER BY name LIMIT $limit
 
 -- name: set_value
