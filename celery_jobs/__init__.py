@@ -1,26 +1,112 @@
 """Makes Celery a job queue you can trust."""
 
-from importlib import import_module
-from importlib.util import find_spec
-from typing import TYPE_CHECKING, Any
-
 from celery_jobs import plugin as _plugin  # noqa: F401  (registers the transport)
 
-if TYPE_CHECKING:
-    from celery_jobs.public import *  # noqa: F403
-else:
-    # kombu imports this package before Celery can be imported (see plugin.py).
-    def __getattr__(name: str) -> Any:
-        dunder = name.startswith("_") and name != "__all__"
-        if not dunder and find_spec(f"{__name__}.{name}"):
-            return import_module(f"{__name__}.{name}")
-        if dunder or name not in (
-            "__all__",
-            *(public := import_module(f"{__name__}.public")).__all__,
-        ):
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        value = globals()[name] = getattr(public, name)
-        return value
+# These are lazy because kombu imports this package before Celery can be imported (see plugin.py).
+lazy from celery_jobs import events
+lazy from celery_jobs.attempt_errors import AttemptError
+lazy from celery_jobs.errors import (
+    ChordFailed,
+    ConfigurationError,
+    Contention,
+    DecryptionError,
+    JobNotFound,
+    NotInJob,
+    NotListable,
+    PayloadTooLarge,
+    QueueUnavailable,
+    ResultDropped,
+    StorageRefused,
+    UnreadableMessage,
+    WrongArguments,
+)
+lazy from celery_jobs.execution.context import JobContext, context
+lazy from celery_jobs.execution.verdicts import Abort, JobResult, Release
+lazy from celery_jobs.facade import (
+    adispatch,
+    batch,
+    cancel,
+    delete_failed,
+    dispatch,
+    dispatch_many,
+    failed,
+    flush_failed,
+    get,
+    get_batch,
+    listen,
+    pause,
+    pending,
+    pending_count,
+    process,
+    resume,
+    retry_failed,
+    runner,
+)
+lazy from celery_jobs.flow.batches import Batch, BatchStatus
+lazy from celery_jobs.flow.concurrency import Concurrency
+lazy from celery_jobs.flow.debounce import Debounce
+lazy from celery_jobs.flow.throttle import Throttle
+lazy from celery_jobs.flow.unique import Unique
+lazy from celery_jobs.installer import install
+lazy from celery_jobs.job import Job
+lazy from celery_jobs.listener import Event
+lazy from celery_jobs.queue import JobQueue
+lazy from celery_jobs.queued_job import QueuedJob
+lazy from celery_jobs.storage.base import Storage
+lazy from celery_jobs.worker.pool.pool import Pool
+lazy from celery_jobs.worker.runner import Runner
 
-    def __dir__() -> list[str]:
-        return __getattr__("__all__")
+__all__ = [
+    "Abort",
+    "AttemptError",
+    "Batch",
+    "BatchStatus",
+    "ChordFailed",
+    "Concurrency",
+    "ConfigurationError",
+    "Contention",
+    "Debounce",
+    "DecryptionError",
+    "Event",
+    "Job",
+    "JobContext",
+    "JobNotFound",
+    "JobQueue",
+    "JobResult",
+    "NotInJob",
+    "NotListable",
+    "PayloadTooLarge",
+    "Pool",
+    "QueueUnavailable",
+    "QueuedJob",
+    "Release",
+    "ResultDropped",
+    "Runner",
+    "Storage",
+    "StorageRefused",
+    "Throttle",
+    "Unique",
+    "UnreadableMessage",
+    "WrongArguments",
+    "adispatch",
+    "batch",
+    "cancel",
+    "context",
+    "delete_failed",
+    "dispatch",
+    "dispatch_many",
+    "events",
+    "failed",
+    "flush_failed",
+    "get",
+    "get_batch",
+    "install",
+    "listen",
+    "pause",
+    "pending",
+    "pending_count",
+    "process",
+    "resume",
+    "retry_failed",
+    "runner",
+]

@@ -5,7 +5,7 @@ import time
 import traceback
 from collections.abc import Iterator
 from dataclasses import dataclass
-from datetime import datetime, timezone
+from datetime import UTC, datetime
 
 from celery_jobs import parsing
 from celery_jobs.encryption import envelope
@@ -87,13 +87,13 @@ def read(history: str, job_id: str, keyring: Keyring) -> Iterator[AttemptError]:
     for line in history.splitlines():
         try:
             fields = json.loads(line)
-            when = datetime.fromtimestamp(fields["time"], timezone.utc)
+            when = datetime.fromtimestamp(fields["time"], UTC)
             if "sealed" in fields:
                 fields |= _unseal(fields["sealed"], job_id, keyring)
             kind, message, trace = (str(fields[n]) for n in ("type", "message", "traceback"))
             yield AttemptError(kind, message, trace, when)
-        except (ValueError, LookupError, TypeError, OverflowError, OSError, RecursionError):
-            epoch = datetime.fromtimestamp(0, timezone.utc)
+        except ValueError, LookupError, TypeError, OverflowError, OSError, RecursionError:
+            epoch = datetime.fromtimestamp(0, UTC)
             yield AttemptError("UnreadableMessage", "This error's record is damaged", "", epoch)
 
 

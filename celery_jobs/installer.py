@@ -23,7 +23,7 @@ _installing = threading.Lock()
 
 
 def install(app: Celery, *, storage: Storage | None = None) -> JobQueue:
-    """Wire `app` and return its `JobQueue`. This reads no setting and opens no connection."""
+    """Set up `app` and return its `JobQueue`. This reads no setting and opens no connection."""
     if not isinstance(app, Celery):
         raise TypeError(f"install() takes a Celery app, not a {type(app).__name__}")
     if storage is not None and not isinstance(storage, Storage):
@@ -97,9 +97,6 @@ class _BackendFactory:
             )
         cls, inner_url = backends.by_url(chosen, app.loader)
         return backend.protect(cls(app=app, url=inner_url))
-
-    def __contains__(self, text: str) -> bool:
-        return False  # Celery 5.6 looks for "://" in whatever it is given.
 
     def _choice(self) -> Any:
         return self.chosen or (self.app and self.app.conf.result_backend)

@@ -79,7 +79,7 @@ class Listener:
             return self._events.popleft()
         return None
 
-    def __iter__(self) -> "Listener":
+    def __iter__(self) -> Listener:
         return self
 
     def __next__(self) -> Event:
@@ -97,7 +97,7 @@ class Listener:
 
     __del__ = close
 
-    def __enter__(self) -> "Listener":
+    def __enter__(self) -> Listener:
         return self
 
     def __exit__(self, *exc_info: object) -> None:

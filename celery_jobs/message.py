@@ -126,12 +126,12 @@ class Message(NamedTuple):
         return Message(kind, encoding, headers, properties, body).pack()
 
     @classmethod
-    def unpack(cls, message: bytes) -> "Message":
+    def unpack(cls, message: bytes) -> Message:
         head, _, body = message.partition(b"\n")
         if head.endswith(b'"]'):
             try:
                 _, kind, encoding, heads, props, id = _read_short(head)
-            except (msgspec.DecodeError, UnicodeError, RecursionError):
+            except msgspec.DecodeError, UnicodeError, RecursionError:
                 pass
             else:
                 props["correlation_id"] = id
@@ -151,7 +151,7 @@ class Message(NamedTuple):
         raise UnreadableMessage("The stored message is damaged: its headers cannot be read")
 
     @classmethod
-    def of(cls, message: Any, body: Any) -> "Message":
+    def of(cls, message: Any, body: Any) -> Message:
         """A broker's message as it arrived."""
         headers = dict(message.headers) if isinstance(message.headers, dict) else {}
         if not message.errors:
@@ -163,14 +163,12 @@ class Message(NamedTuple):
         body = ensure_bytes(body) if isinstance(body, str) else bytes(body)
         return cls(message.content_type, message.content_encoding, headers, properties, body)
 
-    def routed(
-        self, exchange: str, key: str, properties: dict[str, Any], priority: int
-    ) -> "Message":
+    def routed(self, exchange: str, key: str, properties: dict[str, Any], priority: int) -> Message:
         route = {"exchange": exchange, "routing_key": key}
         kept = {name: value for name, value in properties.items() if value is not None}
         return self._replace(properties={**kept, "priority": priority, "delivery_info": route})
 
-    def redelivered(self) -> "Message":
+    def redelivered(self) -> Message:
         return self._replace(properties={**self.properties, REDELIVERED_PROPERTY: True})
 
     def publish_options(self) -> dict[str, Any]:

@@ -20,7 +20,7 @@ _SIZE = re.compile(r"(.+?)\s*(?:([kmgt])(i?))?(?:b|bytes?)?", re.IGNORECASE)
 def _number(value: Any) -> float:
     try:
         return math.nan if isinstance(value, bool) else float(value)
-    except (TypeError, ValueError, OverflowError):
+    except TypeError, ValueError, OverflowError:
         return math.nan
 
 

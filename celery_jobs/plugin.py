@@ -8,6 +8,9 @@ from typing import Any
 
 from kombu.transport import TRANSPORT_ALIASES
 
+lazy from celery_jobs.encryption.serializer import decode, encode
+lazy from celery_jobs.runtime import current_runtime
+
 SERIALIZER_NAME = "jobs-encrypted"
 CONTENT_TYPE = "application/x-celery-jobs-encrypted"
 
@@ -15,15 +18,10 @@ TRANSPORT_ALIASES["jobs"] = "celery_jobs.transport.transport:Transport"
 
 
 def _encode(data: Any) -> bytes:
-    from celery_jobs.encryption.serializer import encode
-
     return encode(data)
 
 
 def _decode(data: bytes) -> Any:
-    from celery_jobs.encryption.serializer import decode
-    from celery_jobs.runtime import current_runtime
-
     runtime = current_runtime()
     return decode(data, runtime.settings.keyring, runtime.accept)
 

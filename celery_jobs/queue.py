@@ -4,7 +4,7 @@ import heapq
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager
 from datetime import timedelta
-from typing import Any, TypeAlias
+from typing import Any
 
 from celery import Celery
 from celery.canvas import Signature
@@ -27,7 +27,7 @@ from celery_jobs.worker.runner import Runner
 
 Delay = float | timedelta | None
 Queues = Iterable[str] | str | None
-JobOrId: TypeAlias = QueuedJob | AsyncResult | str
+type JobOrId = QueuedJob | AsyncResult | str
 
 
 class JobQueue:
@@ -38,7 +38,7 @@ class JobQueue:
         self.app: Celery = runtime.app
 
     @classmethod
-    def of(cls, app: Celery) -> "JobQueue":
+    def of(cls, app: Celery) -> JobQueue:
         runtime = runtime_of(app)
         queue: JobQueue = vars(runtime).get("queue") or vars(runtime).setdefault(
             "queue", cls(runtime)
@@ -46,7 +46,7 @@ class JobQueue:
         return queue
 
     @classmethod
-    def for_signature(cls, signature: Signature) -> "JobQueue":
+    def for_signature(cls, signature: Signature) -> JobQueue:
         app = _app_of(signature)
         # Where Celery had no app for the signature, it has fallen back on its current one.
         return cls.of(app if find_runtime(app) or app.main != "default" else current_app())
@@ -267,7 +267,7 @@ class JobQueue:
 
 
 def _app_of(signature: Signature) -> Celery:
-    return as_signature(signature)._app or signature.app
+    return as_signature(signature).app
 
 
 def _queues(value: Queues) -> list[str] | None:

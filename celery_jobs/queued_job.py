@@ -1,7 +1,7 @@
 """`QueuedJob`: a stored job as people see it."""
 
 from dataclasses import dataclass, field
-from datetime import datetime, timezone
+from datetime import UTC, datetime
 from functools import cached_property
 from typing import Any
 
@@ -37,11 +37,11 @@ class QueuedJob:
     _runtime: Runtime = field(repr=False, compare=False)
 
     @classmethod
-    def of(cls, record: Record, runtime: Runtime) -> "QueuedJob":
+    def of(cls, record: Record, runtime: Runtime) -> QueuedJob:
         available_at, state = _instant(record.available_at), str(record.state)
         if record.cancelled and state == "ready":
             state = "cancelled"
-        elif state == "scheduled" and available_at <= datetime.now(timezone.utc):
+        elif state == "scheduled" and available_at <= datetime.now(UTC):
             state = "ready"
         return cls(
             key=record.key or None,
@@ -59,7 +59,7 @@ class QueuedJob:
         )
 
     @classmethod
-    def in_hand(cls, record: Record, runtime: Runtime, args: Any, kwargs: Any) -> "QueuedJob":
+    def in_hand(cls, record: Record, runtime: Runtime, args: Any, kwargs: Any) -> QueuedJob:
         """Describe a running job from its decoded arguments, as its record may have no message."""
         job = cls.of(record, runtime)
         if args is not None:
@@ -109,7 +109,7 @@ class QueuedJob:
 
 
 def _instant(seconds: float) -> datetime:
-    return datetime.fromtimestamp(min(seconds, _END_OF_TIME), timezone.utc)
+    return datetime.fromtimestamp(min(seconds, _END_OF_TIME), UTC)
 
 
-_END_OF_TIME = datetime(9999, 12, 31, tzinfo=timezone.utc).timestamp()
+_END_OF_TIME = datetime(9999, 12, 31, tzinfo=UTC).timestamp()

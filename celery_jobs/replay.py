@@ -115,7 +115,7 @@ def _has_failed(backend: Any, task_id: str | None) -> bool:
     if not task_id or isinstance(backend, DisabledBackend | RPCBackend):
         return False
     try:
-        meta = backend._get_task_meta_for(task_id)
+        meta = backend.get_task_meta(task_id, cache=False)
     except DecryptionError:
         return False
     return meta["status"] in states.EXCEPTION_STATES

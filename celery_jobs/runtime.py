@@ -4,13 +4,13 @@ import re
 import threading
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from enum import Enum
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from celery import _state
+from celery.app import app_or_default
 from celery.app.routes import MapRoute
 from kombu.serialization import prepare_accept_content
 
@@ -24,7 +24,7 @@ from celery_jobs.storage.sqlite import SQLiteStorage
 
 SALT_SECONDS = 2.0
 EAGER = "task_always_eager"
-_installed: list["weakref.ref[Runtime]"] = []
+_installed: list[weakref.ref[Runtime]] = []
 
 
 class Broker(Enum):
@@ -81,7 +81,7 @@ class Runtime:
         conf = self.app.conf
         if conf.prefix not in self._eager_names:
             conf.get(EAGER)  # Loading the settings gives them their prefix.
-            self._eager_names[conf.prefix] = {*conf._to_keys(EAGER), "CELERY_ALWAYS_EAGER"}
+            self._eager_names[conf.prefix] = {*spellings(conf, EAGER), "CELERY_ALWAYS_EAGER"}
         for name in self._eager_names[conf.prefix]:
             for layer in conf.maps:
                 if layer.get(name):
@@ -209,10 +209,16 @@ def runtime_of(app: Any) -> Runtime:
     )
 
 
+def spellings(conf: Any, setting: str) -> Sequence[str]:
+    """The keys under which Celery looks for a setting: with the app's namespace, then without."""
+    keys: Sequence[str] = conf._to_keys(setting)
+    return keys
+
+
 def current_app() -> Any:
     """Celery's current app. In a thread that has none, Celery makes up a blank one named
     "default"; the app that was installed last is what the caller means."""
-    app = _state.get_current_app()
+    app = app_or_default()
     if app.main == "default" and not find_runtime(app) and _installed:
         return getattr(_installed[-1](), "app", app)
     return app

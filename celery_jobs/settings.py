@@ -52,12 +52,12 @@ class Settings:
         return Retention(self.task_failures, self.retention_bytes)
 
     @classmethod
-    def defaults(cls) -> "Settings":
+    def defaults(cls) -> Settings:
         """For a program that opens the broker URL with no app."""
         return cls.read({})
 
     @classmethod
-    def read(cls, conf: Any) -> "Settings":
+    def read(cls, conf: Any) -> Settings:
         given = _given(conf)
         keyring, mode = _keyring(given["jobs_key"]), _mode(given["jobs_encryption"] or "require")
         if not keyring:
@@ -139,7 +139,7 @@ def _patterns(value: Any) -> dict[str, bool]:
     words = {"true": True, "false": False}
     try:
         return {name.strip(): words[str(on).strip().lower()] for name, on in value.items()}
-    except (AttributeError, KeyError):
+    except AttributeError, KeyError:
         raise ConfigurationError(
             f"jobs_encrypt_tasks is {value!r}; map task names or patterns to True or False, "
             "as in {'billing.*': True}"

@@ -25,14 +25,14 @@ class Target:
     created_at: float | None = None
 
     @classmethod
-    def of(cls, job: object) -> "Target":
+    def of(cls, job: object) -> Target:
         """Take a `QueuedJob`, an id, or anything that has an id, such as an `AsyncResult`."""
         if isinstance(job, QueuedJob) and job.key is not None:
             return cls(job.id, job.key, job.created_at.timestamp())
         return cls(parse_id(job))
 
     @classmethod
-    def parse(cls, id: str | None, key: str | None) -> "Target":
+    def parse(cls, id: str | None, key: str | None) -> Target:
         """Read what an operator typed."""
         if id is None and key is None:
             raise ConfigurationError("Say which job, by its id or its key")

@@ -23,14 +23,14 @@ def seconds_until(eta: Any, app: Any) -> float:
         if instant.tzinfo is None:
             instant = maybe_make_aware(instant, app.timezone if app else None)
         return max(0.0, float(instant.timestamp() - time.time()))
-    except (AttributeError, ValueError, TypeError, OverflowError):
+    except AttributeError, ValueError, TypeError, OverflowError:
         raise ConfigurationError(f"eta is {eta!r:.80}; use a datetime") from None
 
 
 def _parse(eta: Any) -> Any:
     try:
         return datetime.fromisoformat(eta)
-    except (TypeError, ValueError):  # Celery's parser knows more forms, and is far slower.
+    except TypeError, ValueError:  # Celery's parser knows more forms, and is far slower.
         return maybe_iso8601(eta)
 
 

@@ -4,7 +4,7 @@ import dataclasses
 import pickle
 import time
 from concurrent.futures import ThreadPoolExecutor
-from datetime import datetime, timedelta, timezone
+from datetime import UTC, datetime, timedelta
 
 import pytest
 from celery import chain, chord, group
@@ -17,14 +17,14 @@ from tests.support.shop import Act, Once, add, echo, note, plain
 
 
 def test_a_queued_job_describes_itself(site):
-    before = datetime.now(timezone.utc)
+    before = datetime.now(UTC)
     result = dispatch(Act.s("job", data={"k": 1}), priority=3, delay=60, queue="mail")
     job = celery_jobs.get(f" {result.id}\n")
     assert (job.id, job.name, job.queue, job.priority) == (result.id, "act", "mail", 3)
     assert (job.state, job.attempts, job.max_attempts) == ("scheduled", 0, 3)
     assert (job.args, job.kwargs) == (("job",), {"data": {"k": 1}})
     assert (job.failed_at, job.fail_reason, job.errors) == (None, None, ())
-    assert before <= job.created_at <= datetime.now(timezone.utc)
+    assert before <= job.created_at <= datetime.now(UTC)
     assert abs(job.available_at - job.created_at - timedelta(seconds=60)) < timedelta(seconds=1)
     assert "data" not in repr(job)
     with pytest.raises(dataclasses.FrozenInstanceError):

@@ -30,7 +30,7 @@ class Plan:
     shared_by: int
 
     @classmethod
-    def make(cls, runtime: Runtime, action: str, target: Target, until: float = math.inf) -> "Plan":
+    def make(cls, runtime: Runtime, action: str, target: Target, until: float = math.inf) -> Plan:
         """Raise `JobNotFound` if no job fits. A cancel spares jobs dispatched after `until`."""
         storage = runtime.storage
         if action == "cancel":

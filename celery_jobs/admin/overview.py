@@ -3,7 +3,7 @@
 import json
 import time
 from collections import Counter, defaultdict
-from datetime import datetime, timezone
+from datetime import UTC, datetime
 from typing import Any
 
 from celery_jobs.admin.display import iso
@@ -17,7 +17,7 @@ NO_WORKER = "no worker serves this queue"
 
 
 def instant(seconds: float) -> str | None:
-    return iso(datetime.fromtimestamp(seconds, timezone.utc))
+    return iso(datetime.fromtimestamp(seconds, UTC))
 
 
 def workers(runtime: Runtime) -> list[dict[str, Any]]:

@@ -49,7 +49,7 @@ class Selection:
     until: float = math.inf
 
     @classmethod
-    def parse(cls, **given: str | None) -> "Selection":
+    def parse(cls, **given: str | None) -> Selection:
         """Read typed filters. An empty one, as from an unset shell variable, is an error."""
         text = {key: parsing.label(key, value) for key, value in given.items() if value is not None}
         ages = {key: _age(key, text.pop(key)) for key in _AGES if key in text}
@@ -61,7 +61,7 @@ class Selection:
     def __bool__(self) -> bool:
         return self != Selection(until=self.until)
 
-    def as_of_now(self, runtime: Runtime) -> "Selection":
+    def as_of_now(self, runtime: Runtime) -> Selection:
         return replace(self, until=full_storage(runtime).snapshot(()).now)
 
     def count_failed(self, runtime: Runtime) -> int:
@@ -184,7 +184,7 @@ def _kind(group: FailureGroup) -> tuple[str, str, str]:
 def error_type(job: Record) -> str:
     try:
         return attempt_errors.type_of(attempt_errors.last(job.errors))
-    except (ValueError, LookupError, TypeError):
+    except ValueError, LookupError, TypeError:
         return ""
 
 

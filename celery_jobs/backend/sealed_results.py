@@ -5,8 +5,7 @@ import pickle
 from typing import Any
 
 from celery import states
-from celery.backends import base
-from celery.backends.base import Backend, DisabledBackend
+from celery.backends.base import Backend, DisabledBackend, decompress_payload
 
 from celery_jobs.encryption import formats, results
 from celery_jobs.encryption.policy import Policy
@@ -17,8 +16,6 @@ from celery_jobs.execution.attempt import current_attempt
 from celery_jobs.runtime import runtime_of
 
 _SECRET_FIELDS = ("result", "traceback", "args", "kwargs")
-#: Celery 5.6 does not compress results.
-_decompress = getattr(base, "decompress_payload", lambda payload: payload)
 
 
 class _Opened(dict[str, Any]):
@@ -90,7 +87,7 @@ class SealedResults(Backend):  # type: ignore[misc]
         if not (payload and self.content_type == formats.PICKLE and self._encryption.requires):
             return super().decode(payload)
         try:
-            return formats.unpickle_record(_decompress(payload))
+            return formats.unpickle_record(decompress_payload(payload))
         except pickle.UnpicklingError as error:
             raise not_encrypted("This pickled result") from error
 

@@ -111,7 +111,7 @@ def _name_of(attempt: Attempt) -> str:
 def _is_early(message: Any, app: Any) -> bool:
     try:
         return timing.seconds_until(message.headers["eta"], app) > 0
-    except (ValueError, KeyError, TypeError):
+    except ValueError, KeyError, TypeError:
         return False
 
 

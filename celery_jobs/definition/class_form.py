@@ -2,15 +2,13 @@
 
 import inspect
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, ParamSpec, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from celery import _state
 from celery.canvas import Signature
 
 from celery_jobs.errors import ConfigurationError
 from celery_jobs.runtime import current_app
-
-P = ParamSpec("P")
 
 #: The class-form Jobs, in the order of their definition.
 _defined: list[Any] = []
@@ -33,7 +31,7 @@ class OnClass:
         return getattr(super(self._owner, owner if instance is None else instance), self._name)
 
 
-class _Handles(Protocol[P]):
+class _Handles[**P](Protocol):
     def handle(self, *args: P.args, **kwargs: P.kwargs) -> Any: ...
 
 
@@ -42,7 +40,9 @@ class SignatureOnClass(OnClass):
 
     if TYPE_CHECKING:
 
-        def __get__(self, instance: Any, owner: type[_Handles[P]]) -> Callable[P, Signature]: ...
+        def __get__[**P](
+            self, instance: Any, owner: type[_Handles[P]]
+        ) -> Callable[P, Signature]: ...
 
 
 class _Name(OnClass):
@@ -52,13 +52,18 @@ class _Name(OnClass):
         return None
 
 
+def is_decorated(cls: Any) -> bool:
+    """Whether `@app.task` made this class from a function."""
+    return bool(vars(cls).get("_decorated"))
+
+
 def define(cls: Any, job: Any) -> None:
     """Register a new subclass of `job` with every app, as `shared_task` does, if it is concrete."""
     own = vars(cls)
-    work = cls.run if own.get("_decorated") or cls.handle is job.handle else cls.handle
+    work = cls.run if is_decorated(cls) or cls.handle is job.handle else cls.handle
     if (inspect.isgeneratorfunction(work) and not cls.bulk) or inspect.isasyncgenfunction(work):
         raise ConfigurationError(f"{cls.__name__} yields, so its code would never run; use return")
-    if own.get("_decorated"):
+    if is_decorated(cls):
         return
     for name, value in list(own.items()):
         if inspect.isfunction(value) and isinstance(vars(job).get(name), OnClass):
@@ -102,14 +107,14 @@ def task_of(cls: Any, app: Any) -> Any:
         app.finalize(auto=True)
     try:
         return app._class_form_jobs[cls]
-    except (AttributeError, KeyError):  # Another thread is finalizing, or the app was closed.
+    except AttributeError, KeyError:  # Another thread is finalizing, or the app was closed.
         with app._finalize_mutex:
             return _register(cls, app)
 
 
 def instantiate(cls: Any) -> Any:
     own = vars(cls)
-    if own.get("_decorated"):
+    if is_decorated(cls):
         return _build(cls, own["app"], __annotations__=own.get("__annotations__", {}))
     if "_work" in own:
         return task_of(cls, current_app())

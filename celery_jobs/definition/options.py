@@ -3,6 +3,7 @@
 from typing import Any
 
 from celery_jobs import attempt_errors, parsing, timing
+from celery_jobs.definition.class_form import is_decorated
 from celery_jobs.definition.retries import FIXED_OPTIONS, RetryRule
 from celery_jobs.errors import ConfigurationError
 from celery_jobs.flow.rules import Rules
@@ -35,7 +36,7 @@ def settle(cls: Any, job: type) -> None:
     cls.max_retries = None if limit is None else limit - 1
     cls.middleware = parsing.middleware(f"{cls.__name__}.middleware", cls.middleware)
     if cls.typed is None:
-        cls.typed = not getattr(cls, "_decorated", False)
+        cls.typed = not any(map(is_decorated, cls.__mro__))
     if cls.max_exceptions is not None:
         cls.max_exceptions = int(float(cls.max_exceptions))
     if cls.timeout is not None:

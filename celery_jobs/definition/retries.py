@@ -53,7 +53,7 @@ class RetryRule:
     #: Whether the Job has an `autoretry_for` of its own.
     autoretries: bool = False
 
-    def updated(self, owner: str, options: Mapping[str, Any]) -> "RetryRule":
+    def updated(self, owner: str, options: Mapping[str, Any]) -> RetryRule:
         """This rule under the options of one class body, decorator call or annotation."""
         given = dict(options)
         given |= {f"retry_kwargs[{k!r}]": v for k, v in (given.get("retry_kwargs") or {}).items()}

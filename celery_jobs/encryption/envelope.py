@@ -85,6 +85,6 @@ def unseal_text(
 ) -> tuple[Label, bytes]:
     try:
         envelope = base64.b64decode(text)
-    except (ValueError, TypeError):
+    except ValueError, TypeError:
         raise DecryptionError("The ciphertext is damaged: it is not base64") from None
     return unseal(keyring, envelope, expected)

@@ -47,7 +47,7 @@ class Keyring:
         self.ids = list(self._keys)
 
     @classmethod
-    def parse(cls, source: str, value: Any) -> "Keyring":
+    def parse(cls, source: str, value: Any) -> Keyring:
         parts = value.split(",") if isinstance(value, str) else value
         if not (isinstance(parts, list | tuple) and all(isinstance(part, str) for part in parts)):
             raise ConfigurationError(
@@ -67,7 +67,7 @@ class Keyring:
     def first(self) -> Key:
         return self._keys[self.ids[0]]
 
-    def only(self, key_id: bytes) -> "Keyring":
+    def only(self, key_id: bytes) -> Keyring:
         keyring = Keyring([])
         keyring._keys, keyring.ids = {key_id: self._keys[key_id]}, [key_id]
         return keyring

@@ -13,7 +13,7 @@ from concurrent.futures import Future
 from typing import Any
 
 from billiard.pool import soft_timeout_sighandler
-from celery._state import get_current_app
+from celery.app import app_or_default
 from celery.exceptions import SoftTimeLimitExceeded
 
 SIGNAL_SECONDS = 0.8
@@ -28,6 +28,13 @@ def _loop() -> asyncio.AbstractEventLoop:
             _loops[pid] = asyncio.new_event_loop()
             threading.Thread(target=_loops[pid].run_forever, name="jobs-async", daemon=True).start()
         return _loops[pid]
+
+
+def _is_running_on(loop: asyncio.AbstractEventLoop) -> bool:
+    try:
+        return asyncio.get_running_loop() is loop
+    except RuntimeError:
+        return False
 
 
 async def _guarded(
@@ -63,7 +70,7 @@ def resolve(value: Any, timeout: float | None = None) -> Any:
     if not inspect.iscoroutine(value):
         return value
     loop = _loop()
-    if asyncio._get_running_loop() is loop:
+    if _is_running_on(loop):
         value.close()
         raise RuntimeError(
             "An async job cannot run another in place; dispatch it, or await handle()"
@@ -73,7 +80,7 @@ def resolve(value: Any, timeout: float | None = None) -> Any:
         timeout += SIGNAL_SECONDS
     stoppers: list[Any] = []
     future: Future[Any] = asyncio.run_coroutine_threadsafe(
-        _guarded(value, timeout, get_current_app(), stoppers), loop
+        _guarded(value, timeout, app_or_default(), stoppers), loop
     )
     try:
         result, error = future.result()

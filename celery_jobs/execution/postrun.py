@@ -3,7 +3,7 @@ what `task_prerun` set up: a tenant's schema, a trace, a database session."""
 
 import sys
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 from celery import states
 from celery.exceptions import Reject
@@ -11,12 +11,11 @@ from celery.signals import task_postrun
 
 from celery_jobs.execution.attempt import Attempt, current_attempt
 
-T = TypeVar("T")
 #: Takes the exception that ended the attempt, or None.
-Conclude = Callable[[BaseException | None], T]
+type Conclude[T] = Callable[[BaseException | None], T]
 
 
-def early(attempt: Attempt, conclude: Conclude[T]) -> Conclude[T]:
+def early[T](attempt: Attempt, conclude: Conclude[T]) -> Conclude[T]:
     """Call this before the tracer, and what it returns after it. `conclude` then runs once."""
     if not task_postrun.receivers:  # Nothing will be torn down.
         return conclude

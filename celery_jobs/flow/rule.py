@@ -17,7 +17,7 @@ from celery_jobs.storage.counters import Limit
 KeyFunction = Callable[..., Any]
 
 #: Each rule's class, by the name that its keys and locks go under.
-KINDS: dict[str, type["Rule"]] = {}
+KINDS: dict[str, type[Rule]] = {}
 #: The room under a rule that holds no job back.
 UNLIMITED = 2**31
 

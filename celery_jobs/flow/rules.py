@@ -39,7 +39,7 @@ class Rules:
     gate: Gate | None
 
     @classmethod
-    def of(cls, job: Any) -> "Rules | None":
+    def of(cls, job: Any) -> Rules | None:
         """The rules of a Job class. None if it has none, so that such Jobs pay nothing."""
         owner = job.__name__
         rules = [

@@ -4,7 +4,7 @@ import json
 import random
 import time
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 from celery_jobs.errors import Contention
 from celery_jobs.flow.counts import Counts
@@ -12,7 +12,6 @@ from celery_jobs.storage import Change, Claim, FullStorage, Record, Wake
 from celery_jobs.storage.counters import Take
 from celery_jobs.storage.records import ClaimState
 
-T = TypeVar("T")
 MAX_ROUNDS = 200
 
 
@@ -133,7 +132,7 @@ class Transaction:
         return not writes or self.storage.commit(change)
 
 
-def transact(
+def transact[T](
     storage: FullStorage,
     decide: Callable[[Transaction], T],
     names: Iterable[str] = (),

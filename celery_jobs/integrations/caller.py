@@ -11,10 +11,10 @@ import sys
 from collections.abc import Callable, Iterable
 from contextvars import ContextVar
 from importlib import import_module
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 from weakref import WeakKeyDictionary, ref
 
-from celery._state import get_current_worker_task
+from celery.app import app_or_default
 
 from celery_jobs.execution.attempt import current_attempt
 from celery_jobs.publish.transactions import awaiting_task
@@ -29,11 +29,10 @@ class Used(Protocol):
     def is_open(self) -> bool: ...
 
 
-T = TypeVar("T", bound=Used)
 References = tuple["ref[Any]", ...]
 
 _in_context: ContextVar[References] = ContextVar("celery_jobs.transactions", default=())
-_by_task: "WeakKeyDictionary[asyncio.Task[Any], References]" = WeakKeyDictionary()
+_by_task: WeakKeyDictionary[asyncio.Task[Any], References] = WeakKeyDictionary()
 
 if hasattr(os, "register_at_fork"):  # A child will never see its parent's transactions commit.
     os.register_at_fork(after_in_child=lambda: _in_context.set(()))
@@ -48,7 +47,7 @@ def note_use(transaction: Used) -> None:
             _by_task[task] = (*_still_open(_by_task.get(task, ())), reference)
 
 
-def open_transactions(kind: type[T]) -> list[T]:
+def open_transactions[T: Used](kind: type[T]) -> list[T]:
     task = _running_task() or awaiting_task.get() or _task_awaiting_this_thread()
     found = {one() for one in (*_in_context.get(), *(_by_task.get(task, ()) if task else ()))}
     # What an earlier Celery task left open on this thread is no concern of the present one.
@@ -62,7 +61,7 @@ def open_transactions(kind: type[T]) -> list[T]:
 
 def celery_task_id() -> str | None:
     """The id of the Celery task that is running, on a worker or eagerly."""
-    task, attempt = get_current_worker_task(), current_attempt.get()
+    task, attempt = app_or_default().current_worker_task, current_attempt.get()
     return task.request.id if task else attempt.id if attempt else None
 
 
@@ -71,18 +70,18 @@ def _worker_task_id() -> str | None:
     return attempt.id if attempt and not attempt.eager else None
 
 
-def _still_open(references: Iterable["ref[Any]"]) -> list["ref[Any]"]:
+def _still_open(references: Iterable[ref[Any]]) -> list[ref[Any]]:
     return [reference for reference in references if (one := reference()) and one.is_open()]
 
 
-def _running_task() -> "asyncio.Task[Any] | None":
+def _running_task() -> asyncio.Task[Any] | None:
     try:
         return asyncio.current_task()
     except RuntimeError:
         return None
 
 
-def _task_awaiting_this_thread() -> "asyncio.Task[Any] | None":
+def _task_awaiting_this_thread() -> asyncio.Task[Any] | None:
     """AnyIO has no public way to ask. It gives the thread the cancel scope in which the task
     waits, or that scope's parent, which several tasks may share."""
     if "anyio" not in sys.modules:

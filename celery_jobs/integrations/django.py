@@ -137,7 +137,7 @@ class _StatementWatcher:
         self._savepoints: dict[str, int] = {}
 
     @classmethod
-    def of(cls, connection: Any) -> "_StatementWatcher":
+    def of(cls, connection: Any) -> _StatementWatcher:
         wrappers = connection.execute_wrappers
         if not (found := [one for one in wrappers if isinstance(one, cls)]):
             wrappers.insert(0, watcher := cls())  # `execute_wrapper()` pops the last as it ends.

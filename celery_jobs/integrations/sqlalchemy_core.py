@@ -81,7 +81,7 @@ class ConnectionTransaction(Transaction):
 
 
 #: The latest transaction of each connection.
-transactions: "WeakKeyDictionary[Connection, ConnectionTransaction]" = WeakKeyDictionary()
+transactions: WeakKeyDictionary[Connection, ConnectionTransaction] = WeakKeyDictionary()
 _committing: ContextVar[ConnectionTransaction | None] = ContextVar(
     "celery_jobs.committing", default=None
 )
@@ -128,7 +128,7 @@ def _autocommits(connection: Connection) -> bool:
         return False
     try:
         return bool(connection.dialect.detect_autocommit_setting(pooled.dbapi_connection))  # type: ignore[arg-type]
-    except (AttributeError, NotImplementedError):  # Before 2.0.43, and in some dialects.
+    except AttributeError, NotImplementedError:  # Before 2.0.43, and in some dialects.
         default = getattr(connection.dialect, "_on_connect_isolation_level", None)
         level: object = connection.get_execution_options().get("isolation_level", default)
         return level == "AUTOCOMMIT"

@@ -142,7 +142,7 @@ def _is_in_outer_transaction(session: Session) -> bool:
 
 
 #: The latest outermost transaction of each session.
-_transactions: "WeakKeyDictionary[Session, SessionTransaction]" = WeakKeyDictionary(
+_transactions: WeakKeyDictionary[Session, SessionTransaction] = WeakKeyDictionary(
     (session, SessionTransaction(session, explicit=True))  # It may have written.
     for session in list(session_module._sessions.values())
     if session.in_transaction()

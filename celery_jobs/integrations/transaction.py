@@ -99,7 +99,7 @@ def note_commit() -> None:
 
 
 #: The transactions that jobs wait for.
-_unsettled: "dict[Transaction, weakref.finalize[Any, Any]]" = {}
+_unsettled: dict[Transaction, weakref.finalize[Any, Any]] = {}
 
 
 @cache

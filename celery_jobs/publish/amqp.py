@@ -3,7 +3,6 @@ retries, canvas and beat."""
 
 import sys
 from collections.abc import Callable
-from datetime import datetime, timezone
 from functools import cached_property, partial
 from typing import Any
 from uuid import UUID
@@ -84,8 +83,6 @@ class Publishing(AMQP):  # type: ignore[misc]
                 return stock(task_id, name, args, kwargs, countdown, eta, *rest, **options)
             if secret:
                 options["argsrepr"] = options["kwargsrepr"] = HIDDEN
-            if countdown:  # Celery 5.6 adds it to the local time, an hour off across a DST change.
-                options["now"], options["timezone"] = datetime.now(timezone.utc), timezone.utc
             task_id = str(task_id) if isinstance(task_id, UUID | int) else task_id
             return self.as_task_v2(task_id, name, args, kwargs, countdown, eta, *rest, **options)
 

@@ -12,7 +12,7 @@ from celery_jobs.storage.url import mask_url
 #: kombu rebuilds pooled connections from their arguments, and `inspect stats` shows those as JSON.
 #: So a connection carries a name for its runtime, not the object.
 OPTION = "jobs_app"
-_runtimes: "weakref.WeakValueDictionary[str, Runtime]" = weakref.WeakValueDictionary()
+_runtimes: weakref.WeakValueDictionary[str, Runtime] = weakref.WeakValueDictionary()
 
 
 def connection_factory(connection_class: Any, runtime: Runtime) -> Callable[..., Any]:

@@ -264,7 +264,7 @@ def _check(options: dict[str, Any]) -> None:
 def _is_compression(method: Any) -> bool:
     try:
         compression.get_encoder(method)
-    except (KeyError, TypeError):
+    except KeyError, TypeError:
         return False
     return True
 
@@ -276,7 +276,6 @@ def _from_now(when: datetime | float) -> float:
 def _instant(what: str, value: Any) -> datetime:
     if not isinstance(value, datetime) or value.utcoffset() is None:
         raise ConfigurationError(
-            f"{what} is {value!r}; use a datetime with a time zone, as from "
-            "datetime.now(timezone.utc)"
+            f"{what} is {value!r}; use a datetime with a time zone, as from datetime.now(UTC)"
         )
     return value

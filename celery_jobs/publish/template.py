@@ -7,13 +7,12 @@ The template gives the builder the same `Draft`, and the publish signals the sam
 import os
 import sys
 import time
-from datetime import datetime, timezone
+from datetime import UTC, datetime
 from types import MethodType
 from typing import Any, NamedTuple
 
 from celery import Celery, Task, signals
 from celery.app.amqp import AMQP
-from celery.app.defaults import DEFAULTS
 from celery.app.routes import MapRoute
 from celery.app.task import extract_exec_options
 from celery.backends.base import Backend
@@ -65,9 +64,7 @@ class Template:
         self._serializer = task.serializer or conf.task_serializer
         self._compression = self._options["compression"] or conf.task_compression
         self._inherits_priority = conf.task_inherit_parent_priority
-        # Celery 5.6 has no such setting.
-        has_levels = "task_repr_maxlevels" in DEFAULTS
-        self._repr_options = {"maxlevels": conf.task_repr_maxlevels} if has_levels else {}
+        self._repr_levels = conf.task_repr_maxlevels
         self._is_complete = self._knows_the_whole_set_up()
         if runtime.encryption.keyring:
             backend.protect(task.backend)
@@ -159,14 +156,16 @@ class Template:
         """The unusual headers. `shown` is None where the arguments are secret."""
         headers = self._headers.copy()
         if countdown := options.get("countdown"):
-            eta = datetime.fromtimestamp(time.time() + countdown, timezone.utc)
+            eta = datetime.fromtimestamp(time.time() + countdown, UTC)
             headers["eta"] = eta.isoformat()
         elif given := options.get("eta"):
             headers["eta"] = given if isinstance(given, str) else given.isoformat()
         if shown:
-            amqp, levels = self._amqp, self._repr_options
-            headers["argsrepr"] = saferepr(shown.args, amqp.argsrepr_maxsize, **levels)
-            headers["kwargsrepr"] = saferepr(shown.kwargs, amqp.kwargsrepr_maxsize, **levels)
+            amqp, levels = self._amqp, self._repr_levels
+            headers["argsrepr"] = saferepr(shown.args, amqp.argsrepr_maxsize, maxlevels=levels)
+            headers["kwargsrepr"] = saferepr(
+                shown.kwargs, amqp.kwargsrepr_maxsize, maxlevels=levels
+            )
         if not parent:
             return headers
         headers["parent_id"] = parent.request.id

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from enum import IntEnum
 from importlib import import_module
-from typing import Any, NamedTuple, Protocol, TypeVar, cast
+from typing import Any, NamedTuple, Protocol, cast
 
 from celery_jobs.errors import ConfigurationError
 from celery_jobs.publish.held import HeldJobs
@@ -17,7 +17,6 @@ from celery_jobs.publish.import_watcher import ImportWatcher
 
 #: Takes jobs, and sends them once the transaction has committed.
 OnCommit = Callable[[HeldJobs], None]
-T = TypeVar("T")
 
 _SQLALCHEMY = {
     "sqlalchemy": "celery_jobs.integrations.sqlalchemy_core",
@@ -26,7 +25,7 @@ _SQLALCHEMY = {
 _INTEGRATIONS = {"django.db": "celery_jobs.integrations.django", **_SQLALCHEMY}
 
 #: While `adispatch` runs on a thread: the asyncio task that awaits it.
-awaiting_task: ContextVar["asyncio.Task[Any] | None"] = ContextVar(
+awaiting_task: ContextVar[asyncio.Task[Any] | None] = ContextVar(
     "celery_jobs.awaiting_task", default=None
 )
 
@@ -116,7 +115,7 @@ def _owner(holder: Any) -> Integration | None:
     return next((integration for integration in load() if integration.owns(holder)), None)
 
 
-async def off_the_loop(call: Callable[[], T]) -> T:
+async def off_the_loop[T](call: Callable[[], T]) -> T:
     """Run `call` on a thread from which it finds the caller's transactions."""
     token = awaiting_task.set(asyncio.current_task())
     try:

@@ -16,7 +16,6 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
-from typing import TypeVar
 
 from celery_jobs.errors import ConfigurationError
 from celery_jobs.storage.records import (
@@ -28,7 +27,6 @@ from celery_jobs.storage.records import (
     Retention,
 )
 
-T = TypeVar("T")
 _EMPTY_QUEUE = "celery-jobs.empty"
 
 
@@ -97,7 +95,7 @@ class Storage(ABC):
     def maintain(self) -> None:  # noqa: B027
         """A short step of the storage's own upkeep. Each worker calls it about once a second."""
 
-    def watch(self) -> "Watcher | None":
+    def watch(self) -> Watcher | None:
         """A new watcher, which wakes idle workers. With None they poll ten times a second."""
         return None
 
@@ -144,12 +142,12 @@ class Watcher(ABC):
     def close(self) -> None: ...
 
 
-def interleave(queues: Iterable[Iterable[tuple[int, T]]], limit: int) -> list[T]:
+def interleave[T](queues: Iterable[Iterable[tuple[int, T]]], limit: int) -> list[T]:
     """Merge each queue's (priority, job) pairs: higher priority first, equals alternating."""
     return list(interleave_lazily(queues, limit))
 
 
-def interleave_lazily(queues: Iterable[Iterable[tuple[int, T]]], limit: int) -> Iterator[T]:
+def interleave_lazily[T](queues: Iterable[Iterable[tuple[int, T]]], limit: int) -> Iterator[T]:
     """As `interleave`, reading no further into a queue than it has to."""
 
     def ranked(position: int, queue: Iterable[tuple[int, T]]) -> Iterator[tuple[int, int, int, T]]:

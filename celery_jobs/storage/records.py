@@ -46,7 +46,7 @@ class NewJob(NamedTuple):
     def locks(self) -> str:
         return self.ties
 
-    def as_record(self, now: float) -> "Record":
+    def as_record(self, now: float) -> Record:
         """As it would be if it were stored at `now`, but with no key."""
         return Record(
             0, self.id, self.name, self.queue, self.priority, self.state, self.attempts, 0, False,

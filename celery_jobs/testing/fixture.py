@@ -18,7 +18,7 @@ from celery_jobs.definition.arguments.annotations import signature_of
 from celery_jobs.definition.arguments.parameters import Call
 from celery_jobs.queue import JobQueue
 from celery_jobs.queued_job import QueuedJob
-from celery_jobs.runtime import Runtime, current_app, runtime_of
+from celery_jobs.runtime import Runtime, current_app, runtime_of, spellings
 from celery_jobs.storage import Change, ClaimRequest, NewJob, Outcome, Record
 from celery_jobs.storage.sqlite import SQLiteStorage
 
@@ -144,7 +144,7 @@ def job_queue(
     storage = _RecordingStorage(tmp_path_factory.mktemp("jobs") / "jobs.db")
     with pytest.MonkeyPatch.context() as patch, time_machine.travel(time.time()) as clock:
         for name, value in _SETTINGS.items():
-            for spelling in app.conf._to_keys(name):  # Django's CELERY_… names come first.
+            for spelling in spellings(app.conf, name):  # Django's CELERY_… names come first.
                 patch.setitem(app.conf.changes, spelling, value)
         patch.setattr(app, "_pool", None)
         patch.setattr(app.amqp, "_producer_pool", None)

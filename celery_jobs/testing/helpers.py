@@ -3,11 +3,9 @@
 import select
 import time
 from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+from typing import Any
 
 from celery_jobs.storage import ClaimRequest, FullStorage, NewJob, Outcome, Record, Storage, Watcher
-
-T = TypeVar("T")
 
 
 def job(id: str, queue: str = "q", priority: int = 0, delay: float = 0, **fields: Any) -> NewJob:
@@ -33,7 +31,7 @@ def fail(storage: Storage, *jobs: NewJob, prunable: bool = False) -> None:
         )
 
 
-def eventually(condition: Callable[[], T], seconds: float = 10) -> T:
+def eventually[T](condition: Callable[[], T], seconds: float = 10) -> T:
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, f"still false after {seconds} s"

@@ -241,7 +241,7 @@ class Channel(StdChannel):  # type: ignore[misc]
                 self._fetcher.close()
             self.connection.forget(self, self._fetcher)
 
-    def __enter__(self) -> "Channel":
+    def __enter__(self) -> Channel:
         return self
 
     def __exit__(self, *exc_info: object) -> None:

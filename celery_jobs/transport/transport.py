@@ -76,7 +76,7 @@ class Transport(base.Transport):  # type: ignore[misc]
             asynchronous=True, exchange_type=frozenset(["direct", "topic", *fanout])
         )
 
-    def establish_connection(self) -> "Transport":
+    def establish_connection(self) -> Transport:
         self.storage.check()
         return self
 

@@ -67,7 +67,7 @@ class Inline:
         is_beside = runtime.broker is not Broker.STORAGE and not runtime.is_eager
         self._broker = BrokerPoller(runtime, claims, self._strays.is_stray) if is_beside else None
 
-    def __enter__(self) -> "Inline":
+    def __enter__(self) -> Inline:
         return self
 
     def __exit__(self, *exc_info: object) -> None:

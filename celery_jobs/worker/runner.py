@@ -45,7 +45,7 @@ class Runner:
             self._paused or self._stopping
         )
 
-    def start(self) -> "Runner":
+    def start(self) -> Runner:
         if self._stopping:
             self.stop()
         if not (self._thread and self._thread.is_alive()):
@@ -80,7 +80,7 @@ class Runner:
             self._thread.join(timeout)
         return not (self._thread and self._thread.is_alive())
 
-    def __enter__(self) -> "Runner":
+    def __enter__(self) -> Runner:
         return self.start()
 
     def __exit__(self, *exc_info: object) -> None:
@@ -141,7 +141,7 @@ class Runner:
             return ran
         except Contention:
             return 0
-        except (SystemExit, KeyboardInterrupt):  # A job's own, and on record as its crash.
+        except SystemExit, KeyboardInterrupt:  # A job's own, and on record as its crash.
             return 1
         except Exception as error:
             logger.error(

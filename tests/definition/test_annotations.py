@@ -6,11 +6,11 @@ import collections
 import dataclasses
 import datetime
 import re
-from typing import Generic, TypeVar
+from typing import Generic, NotRequired, Required, TypeVar
 from zoneinfo import ZoneInfo
 
 import pytest
-from typing_extensions import NotRequired, Required, TypedDict
+from typing_extensions import TypedDict
 
 from celery_jobs import Job, WrongArguments
 from tests.definition.test_routes import store

@@ -48,7 +48,7 @@ def send(site, serializer):
                 (first.s() | task.si(value)).delay()
             else:
                 task.delay(value=value) if route == "keyword" else task.delay(value)
-        except (WrongArguments, EncodeError):
+        except WrongArguments, EncodeError:
             return RAISED
         finally:
             signals.before_task_publish.disconnect(watch)

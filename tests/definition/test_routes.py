@@ -1,7 +1,6 @@
 """Records reach a Job by every route, and other tasks are none the wiser."""
 
 import dataclasses
-import sys
 
 import pytest
 from celery import chord, group, signals
@@ -112,7 +111,7 @@ def test_publish_signals_see_the_values_that_were_passed(site, job):
         seen.append(body[0][-1])
 
     for signal in (signals.before_task_publish, signals.after_task_publish):
-        signal.connect(watch, weak=False)  # Celery 5.6 loses receivers once a weak one has died.
+        signal.connect(watch, weak=False)
     try:
         job.delay(1, ITEM)
         dispatch(echo.s(1) | job.signature([ITEM]))
@@ -202,7 +201,6 @@ def test_a_value_that_holds_itself_is_refused(site):
 def takes_a_model(value: Model): ...
 
 
-@pytest.mark.skipif(sys.version_info < (3, 14), reason="annotations are evaluated at once")
 def test_a_name_that_only_type_checkers_know_needs_no_quotes(site):
     names = {}
     exec("def ship(order: Unimported, item: Base):\n    return order", {"Base": Base}, names)

@@ -118,9 +118,7 @@ models = st.builds(
     model_fields,
     text,
 )
-zones = st.sampled_from(
-    [None, datetime.timezone.utc, datetime.timezone(datetime.timedelta(hours=2))]
-)
+zones = st.sampled_from([None, datetime.UTC, datetime.timezone(datetime.timedelta(hours=2))])
 
 HASHABLE = [
     (str, text | text.map(Safe) | st.just(Status.NEW)),

@@ -1,7 +1,7 @@
 """`async def` jobs, and arguments that arrive as their annotations say."""
 
 import asyncio
-from datetime import datetime, timezone
+from datetime import UTC, datetime
 from decimal import Decimal
 from typing import TYPE_CHECKING, Any
 from uuid import UUID
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from nowhere import Unimportable
 
 APP = "tests.support.life:app"
-ID, AT = UUID(int=7), datetime(2030, 1, 2, tzinfo=timezone.utc)
+ID, AT = UUID(int=7), datetime(2030, 1, 2, tzinfo=UTC)
 LINES, WHO = [Line(Size.SMALL, Decimal("1.10"))], Customer(id=ID, token="open sesame")
 EXPECTED = repr((LINES, ID, "open sesame", (ID,), AT))
 

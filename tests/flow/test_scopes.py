@@ -123,7 +123,7 @@ def test_hooks_see_what_task_prerun_set_up(site, tenant_signals, eager, script, 
     site.configure(task_always_eager=bool(eager), task_eager_propagates=eager == "propagating")
     try:
         send(Hooked.s("job", script), "a")
-    except (ValueError, KeyError):
+    except ValueError, KeyError:
         assert eager == "propagating"
     site.jobs.process()
     assert Hooked.seen == [(hook, "a") for hook in hooks]

@@ -4,7 +4,7 @@ import copy
 import pickle
 import time
 from contextlib import ExitStack, contextmanager
-from datetime import datetime, timedelta, timezone
+from datetime import UTC, datetime, timedelta
 from unittest import mock
 
 import pytest
@@ -22,7 +22,7 @@ from celery_jobs.runtime import runtime_of
 from tests.support.shop import Act, echo
 from tests.support.site import KEY_A
 
-LATER = datetime(2100, 1, 1, tzinfo=timezone.utc)
+LATER = datetime(2100, 1, 1, tzinfo=UTC)
 text = st.text("aé\n\ud800", max_size=3)
 values = st.recursive(
     st.none() | st.booleans() | st.integers() | text | st.just(LATER),
@@ -179,8 +179,6 @@ def test_receivers_see_and_change_what_they_do_under_celery(set_up, options):
             ours = send()
         with through_celery():
             celerys = send()
-    for _, arguments in (*ours[1], *celerys[1]):
-        arguments.pop("retry_policy", None)  # Celery 5.6 passes None for the default.
     assert ours == celerys
     (job, message, _), signalled = ours
     assert (job.priority, message.headers["trace"], len(signalled)) == (3, "abc", 3)
@@ -224,7 +222,7 @@ def test_time_in_a_buffer_counts_towards_a_delay(site, buffer, monkeypatch):
 
     def signatures():
         time.sleep(pause)
-        began.append(datetime.now(timezone.utc))
+        began.append(datetime.now(UTC))
         yield Act.s("delay").set(countdown=60)
         yield Act.s("eta").set(eta=began[0] + timedelta(seconds=60))
         yield Act.s("overdue").set(countdown=0.1)

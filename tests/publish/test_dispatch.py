@@ -1,7 +1,7 @@
 """`dispatch` and `dispatch_many`: their options, and what they refuse."""
 
 import threading
-from datetime import datetime, timedelta, timezone
+from datetime import UTC, datetime, timedelta
 from types import SimpleNamespace
 
 import pytest
@@ -27,7 +27,7 @@ from tests.support.shop import Act, add, echo, note
         ({"delay": -1}, "delay is -1"),
         ({"delay": float("inf")}, "delay is inf"),
         ({"delay": datetime.now()}, "use a number of seconds or a timedelta"),
-        ({"delay": 1, "eta": datetime.now(timezone.utc)}, "delay and eta both"),
+        ({"delay": 1, "eta": datetime.now(UTC)}, "delay and eta both"),
         ({"eta": datetime(2030, 1, 1)}, "with a time zone"),
         ({"queue": " "}, "queue is ' '"),
         ({"queue": "a\0b"}, "printable"),
@@ -136,7 +136,7 @@ def test_a_delay_is_exact_across_daylight_saving(site, days):
     for result in (
         dispatch(Act.s("job"), delay=wait),
         Act.apply_async(["job"], countdown=wait.total_seconds()),
-        dispatch(Act.s("job"), eta=datetime.now(timezone.utc) + wait),
+        dispatch(Act.s("job"), eta=datetime.now(UTC) + wait),
     ):
         job = site.jobs.get(result.id)
         assert abs(job.available_at - job.created_at - wait) < timedelta(seconds=1)

@@ -1,7 +1,7 @@
 """Sending beside a stock broker: Jobs go to the storage, and plain tasks to the broker."""
 
 import time
-from datetime import datetime, timedelta, timezone
+from datetime import UTC, datetime, timedelta
 from itertools import product
 from unittest.mock import patch
 
@@ -53,7 +53,7 @@ def test_quorum_queues_do_not_take_a_delayed_job_from_its_queue(rabbit):
     dispatch(Poll.s(1))
     assert rabbit.jobs.process() == 1
     dispatch(Act.s("delay"), delay=60)
-    rabbit.app.send_task("act", ["eta"], eta=datetime.now(timezone.utc) + timedelta(seconds=60))
+    rabbit.app.send_task("act", ["eta"], eta=datetime.now(UTC) + timedelta(seconds=60))
     assert [dispatch(Rebuild.s(), delay=60).duplicate for _ in range(2)] == [False, True]
     with rabbit.jobs.batch() as batch:
         batch.add(Act.s("member"), delay=60)

@@ -101,8 +101,6 @@ def test_endings_on_the_blocking_loop(site, pool):
 
 
 def test_endings_under_the_spawn_start_method(site):
-    if not site.app.conf.get("worker_pool_start_method"):
-        pytest.skip("Celery 5.6 cannot spawn")
     site.worker(worker_pool_start_method="spawn")
     check_endings(site)
     assert dispatch(Act.s("result", data="secret")).get(timeout=10) == "secret"

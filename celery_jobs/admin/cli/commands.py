@@ -305,3 +305,7 @@ def dashboard(runtime: Runtime, host: str, port: int) -> None:
         click.echo(f"JOBS_DASHBOARD_TOKEN is not set, so the token is {made}")
     click.echo(f"The dashboard is at {url}")
     server.run()
+
+
+#: Each subcommand, by name.
+registered = group.commands

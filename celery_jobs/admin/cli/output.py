@@ -8,6 +8,7 @@ from itertools import count
 from typing import Any
 
 import click
+lazy from tabulate import tabulate
 
 MAX_CELL_CHARACTERS = 100
 
@@ -18,8 +19,6 @@ def plain(value: object, keep: str = "") -> str:
 
 
 def table(rows: Iterable[Mapping[str, Any]], empty: str, width: int = MAX_CELL_CHARACTERS) -> None:
-    from tabulate import tabulate
-
     def cell(value: Any) -> str:
         text = f"{value:,}" if type(value) is int else plain("" if value is None else value)
         return text if len(text) <= width else f"{text[: width - 1]}…"

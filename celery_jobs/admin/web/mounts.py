@@ -14,6 +14,13 @@ from urllib.parse import urlencode
 
 import flask
 from werkzeug.test import run_wsgi_app
+lazy from a2wsgi import WSGIMiddleware
+lazy from django import http
+lazy from django.urls import re_path
+lazy from django.views.decorators.csrf import csrf_exempt
+lazy from starlette.concurrency import run_in_threadpool
+lazy from starlette.requests import Request
+lazy from starlette.responses import JSONResponse
 
 from celery_jobs.admin.web import api, app
 from celery_jobs.errors import ConfigurationError
@@ -49,10 +56,6 @@ def _call(web: flask.Flask, environ: dict[str, Any], root: str, rest: str, body:
 
 def django_urls(jobs: JobQueue, *, authorize: Authorize) -> list[Any]:
     """Return URL patterns, to use as `path("jobs/", include(django_urls(…)))`."""
-    from django import http
-    from django.urls import re_path
-    from django.views.decorators.csrf import csrf_exempt
-
     web = _dashboard(jobs, authorize)
 
     async def one_by_one(chunks: Any) -> Any:
@@ -99,11 +102,6 @@ def mount_flask(site: flask.Flask, path: str, jobs: JobQueue, *, authorize: Auth
 
 def mount_fastapi(site: Any, path: str, jobs: JobQueue, *, authorize: Authorize) -> None:
     """Serve the dashboard under `path` of any Starlette app. `authorize` may be `async def`."""
-    from a2wsgi import WSGIMiddleware
-    from starlette.concurrency import run_in_threadpool
-    from starlette.requests import Request
-    from starlette.responses import JSONResponse
-
     web = _dashboard(jobs, authorize)
 
     def until_gone(environ: Any, start_response: Any) -> Any:

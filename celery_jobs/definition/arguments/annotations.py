@@ -8,6 +8,7 @@ import sys
 import types
 import typing
 import uuid
+from annotationlib import Format
 from collections.abc import Callable, Iterator
 from functools import cache
 from typing import Any
@@ -21,11 +22,8 @@ MARKED = (bytes, datetime.datetime, datetime.date, datetime.time, uuid.UUID, dec
 
 
 def signature_of(function: Callable[..., Any]) -> inspect.Signature:
-    if sys.version_info >= (3, 14):  # By default, a name that only type checkers know would raise.
-        from annotationlib import Format
-
-        return inspect.signature(function, annotation_format=Format.FORWARDREF)
-    return inspect.signature(function)
+    # By default, a name that only type checkers know would raise.
+    return inspect.signature(function, annotation_format=Format.FORWARDREF)
 
 
 def resolve(annotation: Any, namespace: dict[str, Any]) -> Any:
@@ -72,7 +70,7 @@ def _bound(variable: Any) -> Any:
     try:
         options = variable.__constraints__ or (variable.__bound__ or Any,)
         return resolve(typing.Union[options], vars(sys.modules[variable.__module__]))  # noqa: UP007
-    except (NameError, KeyError):
+    except NameError, KeyError:
         return Any
 
 

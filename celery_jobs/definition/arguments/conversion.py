@@ -37,7 +37,7 @@ def from_plain(value: Any, annotation: Any) -> Any:
     """Raises `msgspec.ValidationError`. Leaves a value whose annotation msgspec cannot read."""
     try:
         converted = msgspec.convert(value, annotation, dec_hook=_decode_other, str_keys=True)
-    except (TypeError, NameError, NotImplementedError):
+    except TypeError, NameError, NotImplementedError:
         return value
     return _with_extra_keys(converted, value)
 
@@ -56,7 +56,7 @@ def _decode_other(cls: Any, value: Any) -> Any:
 def _with_extra_keys(converted: Any, value: Any) -> Any:
     """msgspec drops the keys that a TypedDict does not declare."""
     if type(converted) is list and isinstance(value, list):
-        return list(map(_with_extra_keys, converted, value))
+        return list(map(_with_extra_keys, converted, value, strict=True))
     if type(converted) is dict and isinstance(value, dict):
         known = {
             key: _with_extra_keys(one, value[key]) if key in value else one

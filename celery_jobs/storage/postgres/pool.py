@@ -3,7 +3,6 @@
 import os
 import time
 from collections.abc import Callable
-from typing import TypeVar
 
 import psycopg
 from psycopg.pq import TransactionStatus
@@ -13,7 +12,6 @@ from celery_jobs.storage.postgres import errors
 from celery_jobs.storage.postgres.connection import Connection
 from celery_jobs.storage.sql.interrupts import Slots, with_cleanup
 
-T = TypeVar("T")
 MAX_CONNECTIONS = 8
 
 
@@ -30,7 +28,7 @@ class Pool:
         self._slots = Slots(MAX_CONNECTIONS)
         self._pid = os.getpid()
 
-    def use(self, work: Callable[[Connection], T]) -> T:
+    def use[T](self, work: Callable[[Connection], T]) -> T:
         """Run `work` on a connection. The driver's errors pass through."""
         if self._pid != os.getpid():
             self._reset()

@@ -59,7 +59,7 @@ class Connection:
             )
 
     @cached_property
-    def _probe(self) -> "Connection":
+    def _probe(self) -> Connection:
         """A second connection, which tells a slow or refused request from an outage."""
         return Connection(self._pool, self._timeout)
 
@@ -72,7 +72,7 @@ class Connection:
         try:
             if self._is_idle and not self._driver.can_read():
                 return
-        except (redis.RedisError, OSError):
+        except redis.RedisError, OSError:
             pass
         self.close()
         try:
@@ -82,11 +82,6 @@ class Connection:
                 self._driver.connect()
         except (redis.RedisError, OSError) as error:
             raise _translate(error) from error
-        except BaseException as error:
-            # Before Python 3.12, what a signal raises while a host name is encoded gets wrapped.
-            if error.__cause__ and "'idna' codec failed" in str(error):
-                raise error.__cause__ from None
-            raise
         self._is_idle = True
 
     def close(self) -> None:

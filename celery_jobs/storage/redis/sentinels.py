@@ -4,11 +4,9 @@ redis-py's own look-ups share a locked pool, which a signal handler's exception 
 """
 
 from collections.abc import Callable
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 
 from celery_jobs.errors import ConfigurationError, QueueUnavailable
-
-T = TypeVar("T")
 
 
 class SentinelConnection(Protocol):
@@ -53,7 +51,7 @@ class Sentinels:
         for connection in self._connections:
             connection.close()
 
-    def _ask(self, question: str, read: Callable[[Any], T | None]) -> T:
+    def _ask[T](self, question: str, read: Callable[[Any], T | None]) -> T:
         errors = ""
         for connection in self._connections:
             try:

@@ -7,14 +7,12 @@ after a lock was acquired, or inside the `finally` that would release it.
 import threading
 import time
 from collections.abc import Callable
-from typing import TypeVar
 
-T = TypeVar("T")
 #: How long a waiter sleeps if the thread that freed a slot was interrupted before it could say so.
 _RECHECK_SECONDS = 0.05
 
 
-def with_cleanup(work: Callable[[], T], cleanup: Callable[[], object]) -> T:
+def with_cleanup[T](work: Callable[[], T], cleanup: Callable[[], object]) -> T:
     """Run `work`, then `cleanup`, which must be safe to repeat and to run when `work` never did."""
     try:
         try:

@@ -10,23 +10,21 @@ import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import TypeVar
 
 from celery_jobs.errors import ConfigurationError, Contention, QueueUnavailable, StorageRefused
 from celery_jobs.storage.sql.interrupts import Slots, with_cleanup
 from celery_jobs.storage.sqlite import schema
 from celery_jobs.storage.sqlite.files import Files
 
-T = TypeVar("T")
 logger = logging.getLogger(__name__)
 
 MAX_PAUSE_SECONDS = 0.005
-# How SQLite's messages begin. Python 3.10 gives no error codes.
+# How SQLite's messages begin. Its error codes do not tell a missing table from a bad statement.
 _BUSY = ("database is locked", "locking protocol")
 _SCHEMA_IS_MISSING = ("no such ", "table celery_jobs has no column")
 _BAD_STATEMENT = (*_SCHEMA_IS_MISSING, "near ", "too many ", "malformed JSON", "integer overflow")
 
-_databases: "weakref.WeakSet[Database]" = weakref.WeakSet()
+_databases: weakref.WeakSet[Database] = weakref.WeakSet()
 _forking = threading.local()
 
 
@@ -44,7 +42,7 @@ class Database:
         self._pid = os.getpid()
         _databases.add(self)
 
-    def read(self, work: Callable[[sqlite3.Connection], T]) -> T:
+    def read[T](self, work: Callable[[sqlite3.Connection], T]) -> T:
         """Run `work`, and again for as long as another process holds the lock that it needs.
 
         SQLite's own busy handler would sleep for up to 100 ms at a time, stop every greenlet
@@ -68,7 +66,7 @@ class Database:
             time.sleep(random.uniform(0, pause))
             pause = min(pause * 2, MAX_PAUSE_SECONDS)
 
-    def write(
+    def write[T](
         self, work: Callable[[sqlite3.Connection], T], *, durable: bool, overwrite: bool = True
     ) -> T:
         """Run `work` in a transaction.
@@ -99,7 +97,7 @@ class Database:
             connection.execute(f"PRAGMA {pragma} = {value}")
             self._pragmas[pragma] = value
 
-    def _locked(self, work: Callable[[], T], deadline: float) -> T:
+    def _locked[T](self, work: Callable[[], T], deadline: float) -> T:
         """Run `work` while no other thread uses the connection, and leave no transaction open."""
         lock = self._lock
 
@@ -121,7 +119,7 @@ class Database:
 
         return with_cleanup(run, release)
 
-    def _run(self, work: Callable[[sqlite3.Connection], T]) -> T:
+    def _run[T](self, work: Callable[[sqlite3.Connection], T]) -> T:
         if self._files and self._files.were_replaced():
             self._leave_old_file()
         try:

@@ -128,5 +128,5 @@ def _describe(inodes: tuple[int | None, int | None]) -> bytes:
 def _inode(path: str) -> int | None:
     try:
         return os.stat(path).st_ino
-    except (FileNotFoundError, NotADirectoryError):
+    except FileNotFoundError, NotADirectoryError:
         return None

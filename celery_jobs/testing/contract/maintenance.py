@@ -9,7 +9,7 @@ from celery_jobs.storage import CONTROL_TOPIC, Change, FullStorage, Outcome, Rec
 from celery_jobs.testing.helpers import claim, fail, ids, job, notifications, stored
 
 
-def watch(storage: FullStorage) -> "closing[Watcher]":
+def watch(storage: FullStorage) -> closing[Watcher]:
     if (watcher := storage.watch()) is None:
         pytest.skip("this storage has no wake-ups here")
     return closing(watcher)

@@ -134,7 +134,7 @@ class Child(Budget):
         try:
             while self._pipe.poll():
                 self._obey(self._pipe.recv())
-        except (EOFError, OSError):
+        except EOFError, OSError:
             self.exit_code = 0
 
     def _obey(self, orders: Orders) -> None:
@@ -236,7 +236,7 @@ class Child(Budget):
     def _run(self, attempt: Attempt, slot: int) -> None:
         try:
             self._in_place.run(attempt, partial(self._end, slot))
-        except (SystemExit, KeyboardInterrupt):
+        except SystemExit, KeyboardInterrupt:
             self.exit_code = 1
         if attempt.rules:  # Other jobs may be waiting for what it holds.
             self._claims.try_flush()

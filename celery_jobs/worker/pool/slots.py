@@ -50,7 +50,7 @@ class Entry(NamedTuple):
     since: float
 
 
-def _shared(size: int, kind: str) -> "memoryview[int]":
+def _shared(size: int, kind: str) -> memoryview[int]:
     return memoryview(mmap.mmap(-1, size * 8)).cast(kind)  # type: ignore[call-overload, no-any-return]
 
 
