@@ -17,7 +17,7 @@ import pathlib
 import uuid
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from typing import Any
+from typing import Any, is_protocol
 from zoneinfo import ZoneInfo
 
 from kombu.utils import json as kombu_json
@@ -224,7 +224,7 @@ class Shapes:
 def _is_structural(cls: type) -> bool:
     """An abstract collection, a protocol or a TypedDict, which says nothing of a value's class."""
     abstract = cls.__module__ in ("collections.abc", "typing", "builtins")
-    return abstract or hasattr(cls, "__required_keys__") or getattr(cls, "_is_protocol", False)
+    return abstract or hasattr(cls, "__required_keys__") or is_protocol(cls)
 
 
 def _is_equal(arrived: Any, value: Any) -> bool:
