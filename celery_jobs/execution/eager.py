@@ -72,8 +72,8 @@ def keep_failure(runtime: Runtime, request: Any, exc: BaseException) -> None:
         return
     headers = {**(request.headers or {}), "task": task.name, "id": request.id}
     priority = request.delivery_info.get("priority")
-    wire = Message(content_type, encoding, headers, {}, ensure_bytes(data))
-    job = wire.job(app.conf.task_default_queue, priority if type(priority) is int else 0, app)
+    message = Message(content_type, encoding, headers, {}, ensure_bytes(data))
+    job = message.job(app.conf.task_default_queue, priority if type(priority) is int else 0, app)
     earlier = attempt.history if attempt and attempt.id == request.id else ""
     errors = attempt_errors.extend(earlier, attempt_errors.entry(exc, job.id, None))
     runtime.storage.push([as_failed(job, request.retries + 1, errors, prunable=plain)])

@@ -38,8 +38,8 @@ class _RecordingStorage(SQLiteStorage):
         self.log: list[Record] = []
         self.runs: Counter[tuple[str, str]] = Counter()
 
-    def finish_and_claim(self, outcomes: Sequence[Outcome], demand: ClaimRequest) -> list[Record]:
-        claimed = super().finish_and_claim(outcomes, demand)
+    def finish_and_claim(self, outcomes: Sequence[Outcome], request: ClaimRequest) -> list[Record]:
+        claimed = super().finish_and_claim(outcomes, request)
         self.runs.update((job.name, job.id) for job in claimed)
         return claimed
 

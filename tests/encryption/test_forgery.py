@@ -31,25 +31,25 @@ def stored(site, result):
     site.jobs.storage.purge(record.queue)
     site.jobs.process()
 
-    def put(wire=None, **columns):
-        job = NewJob(*record[1:5], wire.pack() if wire else record.message)
+    def put(message=None, **columns):
+        job = NewJob(*record[1:5], message.pack() if message else record.message)
         site.jobs.storage.push([job._replace(**columns)])
 
     return Message.unpack(record.message), put
 
 
-def forgeries(wire, values=VALUES):
+def forgeries(message, values=VALUES):
     """The message with one header or property changed, or added, in each way."""
-    fields = {*wire.headers, *(name for name in dir(Context) if not name.startswith("__"))}
+    fields = {*message.headers, *(name for name in dir(Context) if not name.startswith("__"))}
     for value in values:
         for name in sorted(fields | {"_schema_name", "compression", "link", "jobs_priority"}):
-            yield wire._replace(headers={**wire.headers, name: value})
-        for name in [*wire.properties, "link", "callbacks", "jobs_alone"]:
-            yield wire._replace(properties={**wire.properties, name: value})
+            yield message._replace(headers={**message.headers, name: value})
+        for name in [*message.properties, "link", "callbacks", "jobs_alone"]:
+            yield message._replace(properties={**message.properties, name: value})
     stamps = {"stamped_headers": ["link"], "stamps": {"link": FORGED}}
-    yield wire._replace(headers=wire.headers | stamps)
+    yield message._replace(headers=message.headers | stamps)
     route = {"exchange": None, "routing_key": "celery", "link": FORGED, "is_eager": True}
-    yield wire._replace(properties={**wire.properties, "delivery_info": route})
+    yield message._replace(properties={**message.properties, "delivery_info": route})
 
 
 def assert_only_what_was_sent_ran(site, headers):
@@ -68,8 +68,8 @@ def test_no_header_or_property_makes_anything_else_run(site, way):
     signature = task.s("sent", *["retry"] * (way == "retrying"))
     if way == "retrying":
         signature.type.max_retries = 1
-    wire, put = stored(site, dispatch(signature, headers=headers or None))
-    tried = list(forgeries(wire, VALUES[:1] if way == "retrying" else VALUES))
+    message, put = stored(site, dispatch(signature, headers=headers or None))
+    tried = list(forgeries(message, VALUES[:1] if way == "retrying" else VALUES))
     for forged in tried:
         put(forged)
     while site.jobs.process(10_000):
@@ -81,8 +81,8 @@ def test_no_header_or_property_makes_anything_else_run(site, way):
 @pytest.mark.parametrize("pool", ["prefork", "jobs"])
 @pytest.mark.slow
 def test_nor_in_a_worker(site, pool):
-    wire, put = stored(site, dispatch(Act.s("sent")))
-    tried = list(forgeries(wire, [[FORGED]]))
+    message, put = stored(site, dispatch(Act.s("sent")))
+    tried = list(forgeries(message, [[FORGED]]))
     for forged in tried:
         put(forged)
     site.worker(pool=pool)
@@ -96,11 +96,11 @@ def test_nor_on_a_stock_broker(beside):
         plain_retrying.apply_async(["sent", "raise", "ok"], headers={"_schema_name": "ada"})
         queue = beside.app.amqp.queues[beside.queue](connection.default_channel)
         beside.until(lambda: seen.append(queue.get(no_ack=True)) or seen[-1])
-        wire = Message.of(seen[-1], seen[-1].body)
+        message = Message.of(seen[-1], seen[-1].body)
         extra = {"callbacks": [FORGED], "_schema_name": "bob", "headers": {"_schema_name": "bob"}}
         extra |= {"stamped_headers": ["link"], "stamps": {"link": FORGED}}
-        wire.headers.update(extra)
-        connection.Producer().publish(wire.body, beside.queue, **wire.publish_options())
+        message.headers.update(extra)
+        connection.Producer().publish(message.body, beside.queue, **message.publish_options())
     beside.worker()
     beside.ended("sent")
     assert_only_what_was_sent_ran(beside, {"_schema_name": "ada"})
@@ -108,9 +108,9 @@ def test_nor_on_a_stock_broker(beside):
 
 def test_a_message_that_was_stored_without_sealed_headers_is_disarmed(site, monkeypatch):
     monkeypatch.setattr("celery_jobs.publish.builder.seal_headers", lambda *_: None)
-    wire, put = stored(site, dispatch(Act.s("sent")))
+    message, put = stored(site, dispatch(Act.s("sent")))
     for name in ("callbacks", "chain", "errbacks"):
-        put(wire._replace(headers={**wire.headers, name: [FORGED]}))
+        put(message._replace(headers={**message.headers, name: [FORGED]}))
     assert site.jobs.process() == 3
     assert site.order() == ["sent"] * 3
 
@@ -178,9 +178,9 @@ def test_nor_a_command_and_an_election_runs_no_task(site):
 )
 def test_a_task_in_clear_leads_to_no_encrypted_one(site, canvas):
     site.configure(jobs_encrypt_tasks={"echo": False})
-    wire, put = stored(site, dispatch(echo.s()))
-    put(wire._replace(body=json.dumps([[], {}, canvas]).encode()))
-    put(wire._replace(headers=wire.headers | canvas, body=b"[[], {}, {}]"))
+    message, put = stored(site, dispatch(echo.s()))
+    put(message._replace(body=json.dumps([[], {}, canvas]).encode()))
+    put(message._replace(headers=message.headers | canvas, body=b"[[], {}, {}]"))
     assert site.jobs.process() == 1
     [job] = site.jobs.failed()
     assert ("has to be" in job.fail_reason, site.order()) == (True, [])

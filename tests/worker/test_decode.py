@@ -12,8 +12,8 @@ from tests.support.shop import Act, echo
 
 
 def stored(site, id, body=b"[[], {}, {}]", content_type="application/json", **headers):
-    wire = Message(content_type, "utf-8", {"task": "echo", "id": id, **headers}, {}, body)
-    return NewJob(id, "echo", site.queue, 0, wire.pack())
+    stored_message = Message(content_type, "utf-8", {"task": "echo", "id": id, **headers}, {}, body)
+    return NewJob(id, "echo", site.queue, 0, stored_message.pack())
 
 
 @pytest.mark.parametrize("runner", ["prefork", "solo", "process"])
