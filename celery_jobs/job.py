@@ -10,7 +10,6 @@ from typing import Any, ClassVar, NoReturn
 
 from celery import Task
 from celery.app.autoretry import add_autoretry_behaviour
-from celery.app.trace import task_has_custom
 from celery.exceptions import MaxRetriesExceededError, Reject, Retry, SoftTimeLimitExceeded
 
 from celery_jobs import attempt_errors, interruption, parsing, timing
@@ -136,7 +135,7 @@ class Job(Task):  # type: ignore[misc]
         self.never_retried = (Reject, Abort, *self.throws, *self.dont_autoretry_for)
         self.run: Callable[..., Any] = self._retrying(handler.wrap(self, self._orig_run))
         for name in ("before_start", "__call__"):
-            if task_has_custom(self, name):
+            if not getattr(cls, name).__module__.startswith("celery.app."):
                 setattr(cls, name, self._retrying(getattr(cls, name)))
         self._sender = JobSender(self, super())
 

@@ -74,8 +74,8 @@ if SETUP.get("library") == "jobs":
 
     def send_copies(items, change=lambda job, n: job, **options):
         """A large backlog, quickly: one real message, stored under many ids."""
-        with buffer.onto(held := buffer.DispatchBuffer()):
-            jobs.dispatch_many(map(task.s, work.items(1)), **options)
+        held = buffer.DispatchBuffer()
+        held.collect(jobs.dispatch_many, map(task.s, work.items(1)), **options)
         [(_, [job])] = held.chunks()
         copies = (change(job._replace(id=new_id()), data["n"]) for data in items)
         while chunk := list(islice(copies, 1000)):

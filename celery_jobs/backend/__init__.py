@@ -85,14 +85,12 @@ class FailedJobBackend(SealedChords):
     def mark_as_revoked(self, task_id: str, *args: Any, **kwargs: Any) -> Any:
         return _ending(super().mark_as_revoked, task_id, *args, **kwargs)
 
-    def mark_as_done(self, task_id: str, *args: Any, **kwargs: Any) -> Any:
-        return _ending(self._mark_as_done, task_id, *args, **kwargs)
-
-    def _mark_as_done(
+    def mark_as_done(
         self, task_id: str, result: Any, request: Any = None, *rest: Any, **kwargs: Any
     ) -> Any:
+        record = super().mark_as_done
         try:
-            return super().mark_as_done(task_id, result, request, *rest, **kwargs)
+            return _ending(record, task_id, result, request, *rest, **kwargs)
         except EncodeError as error:
             if not is_job(self.app.tasks.get(getattr(request, "task", None))):
                 raise
@@ -100,7 +98,7 @@ class FailedJobBackend(SealedChords):
                 result = to_plain(result, self.serializer)
             except TypeError:
                 raise error from None
-        return super().mark_as_done(task_id, result, request, *rest, **kwargs)
+        return _ending(record, task_id, result, request, *rest, **kwargs)
 
     def store_result(
         self,

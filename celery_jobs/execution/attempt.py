@@ -18,12 +18,13 @@ from celery_jobs.errors import Contention, QueueUnavailable
 from celery_jobs.flow import engine
 from celery_jobs.flow.names import Scope
 from celery_jobs.runtime import current_runtime
-from celery_jobs.storage import Change, FullStorage, NewJob, Outcome, Record, Storage, Value
+from celery_jobs.storage import Change, Claim, FullStorage, NewJob, Outcome, Record, Storage, Value
 
 logger = logging.getLogger(__name__)
 
 OUTAGE_PAUSE_SECONDS = 0.5
 RECEIPT_SECONDS = 3600
+NO_CLAIM = Claim(0, "")
 
 
 class Cause(Enum):
@@ -71,6 +72,7 @@ class Attempt(Struct, eq=False):
     #: These two are None in a prefork child, which gets a copy of the attempt.
     holder: Holder | None = None
     message: Any = None
+    claim: Claim = NO_CLAIM
 
     # From its message
 
@@ -78,6 +80,9 @@ class Attempt(Struct, eq=False):
     #: Whether that task is a Job, and its flow rules.
     is_job: bool = False
     rules: Any = None
+    #: True for a Job of one attempt, and for a plain task that is acknowledged early.
+    runs_once: bool = False
+    is_bulk: bool = False
     #: Its args, kwargs and canvas. None until the message has been decoded.
     payload: Any = None
     #: Whether its result, its errors and the tasks that it sends are to be encrypted.
@@ -105,6 +110,8 @@ class Attempt(Struct, eq=False):
 
     eager: bool = False
     is_running: bool = False
+    #: When the tracer was called, by the monotonic clock.
+    began: float = 0.0
     #: Whether the tracer has called the task.
     is_called: bool = False
     #: Celery's `self.request`. It is set as a Job's own code begins.
@@ -153,12 +160,17 @@ class Attempt(Struct, eq=False):
 
     @classmethod
     def of(cls, record: Record, runtime: Any = None, holder: Holder | None = None) -> Attempt:
-        return cls(record.id, record.name, record, record.errors, runtime, holder)
+        return cls(
+            record.id, record.name, record, record.errors, runtime, holder, None, record.claim
+        )
 
     def assign(self, task: Any) -> None:
         self.task = task
         if is_job(task):
-            self.is_job, self.rules = True, task.flow_rules
+            self.is_job, self.rules, self.runs_once = True, task.flow_rules, task.max_attempts == 1
+            self.is_bulk = bool(self.rules and self.rules.bulk_size) and not self.eager
+        elif task is not None:
+            self.runs_once = not task.acks_late
 
     @property
     def attempts(self) -> int:
@@ -166,17 +178,6 @@ class Attempt(Struct, eq=False):
         if self.record:
             return self.record.attempts
         return int(self.request.retries) if self.request else 0
-
-    @property
-    def runs_once(self) -> bool:
-        """True for a Job of one attempt, and for a plain task that is acknowledged early."""
-        if self.is_job:
-            return bool(self.task.max_attempts == 1)
-        return self.task is not None and not self.task.acks_late
-
-    @property
-    def is_bulk(self) -> bool:
-        return bool(self.rules and self.rules.bulk_size) and not self.eager
 
     @property
     def call(self) -> Call:
@@ -229,6 +230,7 @@ _COPIED = (
 
 def _copy_in_child(id: Any, name: str, record: Record | None, fields: dict[str, Any]) -> Attempt:
     attempt = Attempt(id, name, record, runtime=current_runtime(), **fields)
+    attempt.claim = record.claim if record else NO_CLAIM
     attempt.assign(attempt.runtime.tasks.get(name))
     return attempt
 

@@ -52,7 +52,7 @@ class BulkCall:
         for job in self.running:
             job.released, job.expired = call.released, call.expired
             job.retry_in, job.max_retries = call.retry_in, call.max_retries
-            job.error = call.error
+            job.error, job.began = call.error, call.began
             job.unhandled = error is not None and not (call.reported or isinstance(error, Retry))
             if call.error is None and error is None and job.id not in call.succeeded:
                 self._end(job, Cause.RAN, JobFailed("The handler did not return its id"))

@@ -2,14 +2,16 @@
 
 import logging
 import pickle
+import time
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from billiard.einfo import ExceptionInfo, ExceptionWithTraceback
 from celery.app.trace import fast_trace_task, trace_task_ret
 from celery.exceptions import Reject, Retry, WorkerLostError
 from celery.utils.serialization import UnpickleableExceptionWrapper
+from msgspec import Struct
 
 from celery_jobs import events
 from celery_jobs.definition.arguments import steps
@@ -22,7 +24,7 @@ from celery_jobs.execution.outcome import conclude, decide, with_writes
 from celery_jobs.storage import Outcome
 
 
-class Report(NamedTuple):
+class Report(Struct):
     """What the process that ran an attempt tells the one that holds its claim."""
 
     #: That of the attempt, and then those of its members.
@@ -85,7 +87,7 @@ def _run(attempt: Attempt, request: dict[str, Any]) -> Report:
     if payload[2] or attempt.name in steps.MAPS:
         payload = _payload_for_celery(attempt)
     traced, outcome = _trace(attempt, request, payload, partial(conclude, attempt, Cause.RAN))
-    return Report([with_writes(attempt, _timed(outcome, traced))], traced)
+    return Report([with_writes(attempt, outcome)], traced)
 
 
 def _run_bulk(call: BulkCall, request: dict[str, Any]) -> Report:
@@ -95,11 +97,7 @@ def _run_bulk(call: BulkCall, request: dict[str, Any]) -> Report:
         current_attempt.set(call.attempt)
         request = {**request, "ignore_result": True}
         traced, _ = _trace(call.attempt, request, ([call.payloads], {}, None), call.conclude)
-    return Report([_timed(outcome, traced) for outcome in call.outcomes()], traced)
-
-
-def _timed(outcome: Outcome, traced: Any) -> Outcome:
-    return outcome._replace(seconds=traced[2]) if traced and traced[2] else outcome
+    return Report(call.outcomes(), traced)
 
 
 def _trace(
@@ -113,6 +111,7 @@ def _trace(
     trace = fast_trace_task if app.use_fast_trace_task else trace_task_ret
     if attempt.is_job:
         conclude = postrun.early(attempt, conclude)
+    attempt.began = time.monotonic()
     failed, value, seconds = trace(
         attempt.name, request["id"], request, payload, None, None, app=app
     )

@@ -1,5 +1,6 @@
 """Decides how an attempt ends. Every pool, `process()`, the runner and eager mode come here."""
 
+import time
 import traceback
 
 from celery.exceptions import Ignore, Reject, Retry, TaskRevokedError
@@ -8,10 +9,9 @@ from celery_jobs import attempt_errors
 from celery_jobs.errors import UnreadableMessage
 from celery_jobs.execution import hooks
 from celery_jobs.execution.attempt import Attempt, Cause
-from celery_jobs.storage import Claim, NewJob, Outcome
+from celery_jobs.storage import NewJob, Outcome
 from celery_jobs.storage.records import Reason
 
-_NO_CLAIM = Claim(0, "")
 _WITHOUT_ERROR: dict[Cause, Reason] = {
     Cause.CANCELLED: "dropped",
     Cause.DUPLICATE: "dropped",
@@ -28,11 +28,10 @@ def decide(
 
     Where the attempt failed, `attempt.error` is left with the exception that goes on record.
     """
-    record, attempts = attempt.record, attempt.attempts
-    claim = record.claim if record else _NO_CLAIM
     reason, delay = _judge(attempt, cause, error)
+    claim, seconds = attempt.claim, attempt.began and time.monotonic() - attempt.began
     if reason in ("completed", "dropped"):
-        return Outcome(claim, "complete", reason=reason)
+        return Outcome(claim, "complete", reason=reason, seconds=seconds)
     if reason in ("skipped", "blocked") or (reason == "interrupted" and attempt.runs_once):
         # A recorded start stays on record, so the next claim fails the job without running it.
         return Outcome(claim, "release", reason=reason)
@@ -40,13 +39,14 @@ def decide(
     return Outcome(
         claim,
         "fail" if reason in ("failed", "refused") else "requeue",
-        attempts=attempts + (reason in ("retry", "failed")),
+        attempts=attempt.attempts + (reason in ("retry", "failed")),
         errors=attempt_errors.extend(attempt.history, line),
         delay=delay,
         replacement=attempt.replacement if reason == "retry" else None,
         prunable=reason == "failed" and not attempt.is_job,
         error=attempt_errors.type_of(line),
         reason=reason,
+        seconds=seconds,
     )
 
 

@@ -102,7 +102,7 @@ class Record(NamedTuple):
 
     @property
     def claim(self) -> Claim:
-        return Claim(self.key, self.token or "")
+        return tuple.__new__(Claim, (self.key, self.token or ""))  # Half the time of `Claim(…)`.
 
     @property
     def wait_queue(self) -> str | None:

@@ -4,6 +4,7 @@ import time
 from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from itertools import compress
 
 from celery_jobs.errors import Contention, QueueUnavailable
 from celery_jobs.settings import Settings
@@ -67,11 +68,13 @@ class Claims:
     def hold(self, jobs: Sequence[Record]) -> None:
         """Look after jobs that have just been claimed."""
         if jobs:
-            claimed = {job.claim: job for job in jobs}
-            self.open.update(claimed)
-            self.leases.add(claimed)
+            self._add({job.claim: job for job in jobs})
             self.stats.claimed(jobs)
             self.write_soon()
+
+    def _add(self, claimed: dict[Claim, Record]) -> None:
+        self.open.update(claimed)
+        self.leases.add(claimed)
 
     def finish(self, record: Record, outcome: Outcome, may_have_locks: bool = False) -> None:
         """Store the outcome soon. Only the first outcome of a claim counts.
@@ -176,9 +179,9 @@ class Claims:
                 self._starts.remove(claim)
 
     def _note_stored(self, finished: Sequence[Finished]) -> None:
-        held = self.leases.held
-        own = [one for one in finished if one.outcome.claim in held]
-        self._drop([one.outcome.claim for one in finished])
+        held, claims = self.leases.held, [one.outcome.claim for one in finished]
+        own = list(compress(finished, map(held.__contains__, claims)))
+        self._drop(claims)
         if any([one.outcome.prunable for one in finished]):  # noqa: C419
             with suppress(QueueUnavailable):
                 self.failures.prune()

@@ -60,18 +60,17 @@ class Completer:
 
     def before_start(self, attempt: Attempt) -> None:
         claims = self._claims
-        assert attempt.record
-        is_doubtful = claims.leases.is_doubtful(attempt.record.claim)
+        is_doubtful = claims.leases.is_doubtful(attempt.claim)
         for one in (attempt, *attempt.members):
             assert one.record
-            claims.pinned.add(one.record.claim)
+            claims.pinned.add(one.claim)
             one.stop = one.stop or reason_to_stop(one, claims)
             one.records_start = is_doubtful or _start_goes_on_record(one, one.record)
 
     def note_start(self, attempt: Attempt) -> None:
         # A plain task that is acknowledged early is never run twice; if its worker dies, it fails.
         if attempt.record and not attempt.task.acks_late:
-            self._claims.record_start_soon(attempt.record.claim)
+            self._claims.record_start_soon(attempt.claim)
 
     def finish(self, attempt: Attempt, outcomes: Sequence[Outcome]) -> None:
         claims, is_on_record = self._claims, False
@@ -79,7 +78,7 @@ class Completer:
             record, reason = one.record, outcome.reason
             assert record
             if reason == "blocked":
-                claims.forget(record.claim)
+                claims.forget(one.claim)
                 continue
             if reason == "released" and not one.is_job:
                 outcome = outcome._replace(replacement=_marked_as_redelivered(record))
@@ -95,9 +94,9 @@ class Completer:
     def _announce(self, stored: Sequence[Finished]) -> None:
         publisher = self._runtime.event_publisher
         if stored and (publisher.wants(events.job_completed) or publisher.wants(events.job_failed)):
-            for outcome, record, _ in stored:
-                if record:
-                    self._send_event(record, outcome)
+            for one in stored:
+                if one.record:
+                    self._send_event(one.record, one.outcome)
 
     def _send_event(self, record: Record, outcome: Outcome) -> None:
         publisher, task = self._runtime.event_publisher, self._runtime.tasks.get(record.name)

@@ -5,7 +5,8 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from celery_jobs.errors import Contention, QueueUnavailable
 from celery_jobs.flow import engine
@@ -18,7 +19,7 @@ logger = logging.getLogger(__name__)
 REFUSED_PAUSE_SECONDS = 5.0
 
 
-class Finished(NamedTuple):
+class Finished(Struct, eq=False):
     outcome: Outcome
     #: None for a job that is only being given back.
     record: Record | None = None
@@ -118,7 +119,7 @@ class OutcomeBuffer:
         if refusal and record and self.on_refused:
             failure = self.on_refused(record, refusal)
             for outcome in (failure, failure._replace(follow_ups=(), values=())):
-                finished = finished._replace(outcome=outcome)
+                finished = Finished(outcome, record, finished.has_rules)
                 if not (refusal := self._try(finished)):
                     break
         if refusal:

@@ -4,6 +4,8 @@ import json
 import time
 from collections import defaultdict, deque
 from collections.abc import Sequence
+from itertools import groupby
+from operator import attrgetter
 
 from celery_jobs.storage import Change, FullStorage, Record, Storage
 from celery_jobs.storage.counters import Increment
@@ -39,16 +41,11 @@ class Stats:
         self._flushed = time.monotonic()
 
     def claimed(self, jobs: Sequence[Record]) -> None:
-        now, queue = time.time(), jobs[0].queue
-        if all(job.queue == queue for job in jobs):
-            waited = now * len(jobs) - sum([job.available_at for job in jobs])
-            self._notes += (
-                (queue, "claimed", len(jobs)),
-                (queue, "waited_seconds", max(0.0, waited)),
-            )
-        else:
-            for name in {job.queue for job in jobs}:
-                self.claimed([job for job in jobs if job.queue == name])
+        now = time.time()
+        for queue, run in groupby(jobs, attrgetter("queue")):
+            due = [job.available_at for job in run]
+            waited = max(0.0, now * len(due) - sum(due))
+            self._notes += ((queue, "claimed", len(due)), (queue, "waited_seconds", waited))
 
     def ended(self, queue: str, reason: str, jobs: int = 1) -> None:
         if figure := _FIGURE_OF.get(reason):

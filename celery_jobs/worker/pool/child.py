@@ -60,9 +60,9 @@ class SharedClaims(Claims):
     #: The slot of the job that is being prepared, and may be claiming members.
     leader = -1
 
-    def hold(self, jobs: Sequence[Record]) -> None:
-        self.slots.add([job.claim for job in jobs], self.leader)
-        super().hold(jobs)
+    def _add(self, claimed: dict[Claim, Record]) -> None:
+        self.slots.add(claimed, self.leader)
+        super()._add(claimed)
 
     def _buffer(self, finished: Finished) -> None:
         is_shared = self.slots.finish(finished.outcome)
@@ -207,9 +207,8 @@ class Child(Budget):
         return attempt
 
     def _join(self, member: Attempt, leader: int) -> bool:
-        assert member.record
-        if not (is_ours := self._slots.join(member.record.claim, leader)):
-            self._claims.forget(member.record.claim)
+        if not (is_ours := self._slots.join(member.claim, leader)):
+            self._claims.forget(member.claim)
         return is_ours
 
     def _start(self, attempt: Attempt, record: Record, slot: int) -> None:

@@ -8,7 +8,7 @@ import mmap
 import multiprocessing
 import struct
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -74,7 +74,7 @@ class SlotTable:
 
     # In the child
 
-    def add(self, claims: list[Claim], leader: int) -> None:
+    def add(self, claims: Iterable[Claim], leader: int) -> None:
         """`leader` is the slot of the bulk call that they are claimed for, or -1."""
         now, free = time.monotonic(), self._free
         for claim in claims:
