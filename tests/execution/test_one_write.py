@@ -175,7 +175,7 @@ def test_an_outage_at_any_call_that_an_attempt_makes_repeats_nothing(
         calls_left = position
         site.jobs.process()
         assert (site.order().count("first"), site.order().count("next")) == (1, 1), position
-        assert (result.state, list(site.jobs.failed())) == ("SUCCESS", [])
+        assert (result.successful(), list(site.jobs.failed())) == (True, [])
         if calls_left > 0:
             break
     assert position > 1
