@@ -165,11 +165,8 @@ class BrokerImporter:
             one.message.delivery_info["redelivered"] = True
         values = {name: (b"%d" % count, RECEIPT_SECONDS) for name, count in stored.items()}
         storage.commit(Change(values=dict(values), jobs=jobs))
-        if noted := [one.job.id for one, note in zip(batch, notes, strict=True) if found[note]]:
-            used = {f"cancelled:{id}": (None, None) for id in noted}
-            storage.commit(
-                Change(values=dict(used), cancel=[job.key for job in storage.find(noted)])
-            )
+        if noted := [one.job for one, note in zip(batch, notes, strict=True) if found[note]]:
+            _cancel_imported(storage, noted)
 
     def _acknowledge(self, stored: list[_Import]) -> None:
         for one in stored:
@@ -182,3 +179,13 @@ class BrokerImporter:
             channel.queue_declare(stored[-1].job.queue, passive=True)
         with suppress(QueueUnavailable), self._claims.health.contact():
             storage.commit(Change(values={one.receipt: (None, None) for one in stored}))
+
+
+def _cancel_imported(storage: FullStorage, jobs: list[NewJob]) -> None:
+    """They are known by their message, as a job that was dispatched later may have the same id."""
+    messages = {job.message for job in jobs}
+    namesakes = storage.fetch([job.key for job in storage.find([job.id for job in jobs])])
+    keys = [job.key for job in namesakes if job.message in messages]
+    storage.commit(
+        Change(values={f"cancelled:{job.id}": (None, None) for job in jobs}, cancel=keys)
+    )
