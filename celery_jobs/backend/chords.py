@@ -5,17 +5,19 @@ has to read all the results. That member sends the body, which is stored with it
 """
 
 import logging
+from collections import Counter
 from contextvars import ContextVar
 from typing import Any
 
 from celery import states
 from celery.canvas import maybe_signature
 from celery.exceptions import ChordError
-from celery.result import allow_join_result
+from celery.result import GroupResult, allow_join_result
 from kombu.utils.encoding import ensure_bytes
 
 from celery_jobs import interruption
 from celery_jobs.backend.store import ResultStore, Storing
+from celery_jobs.errors import ConfigurationError
 from celery_jobs.execution.attempt import current_attempt
 from celery_jobs.storage import Change, Value
 
@@ -39,7 +41,8 @@ class StorageBackend(ResultStore):
         return str(self.get_key_for_chord(group, part))
 
     def _chord_ttl(self) -> float | None:
-        """None where a value that expires can be evicted: its chord would then never end."""
+        """How long a chord's state is kept. On a Redis that evicts keys with a time to live, it has
+        none, as the chord would never end without it."""
         if not self.expires or self._use(lambda storage: storage.evicts()):
             return None
         return float(self.expires + CHORD_SECONDS)
@@ -50,8 +53,20 @@ class StorageBackend(ResultStore):
 
     def apply_chord(self, header_result_args: Any, body: Any, **_: Any) -> None:
         header, attempt = self.app.GroupResult(*header_result_args), current_attempt.get()
+        ids = [member.id for member in header.results if not isinstance(member, GroupResult)]
+        if repeated := [id for id, count in Counter(ids).items() if count > 1]:
+            raise ConfigurationError(
+                f"Members of the chord share the task id {repeated[0]!r}, and so would share a "
+                "result; give each its own id"
+            )
+        done = self._key(header.id, ".done")  # A frozen chord may have run before.
+        if attempt and attempt.takes_values:
+            attempt.values[done] = Value(done, None)
+        else:
+            self.delete(done)
         if self._storage.drops_results:
-            if not (attempt and attempt.is_ending):  # A full storage takes what follows a job.
+            # What follows a job is stored even if Redis is short of memory.
+            if not (attempt and attempt.is_ending):
                 self._storage.check_room()  # Or a refused dispatch would leave this state behind.
             self._keep(self._key(header.id, ".open"), "1")
         self._keep(self.get_key_for_group(header.id), self.encode({"result": header.as_tuple()}))

@@ -38,7 +38,8 @@ class Storing(NamedTuple):
     is_deferred: bool = False
     #: Whether Celery may do without reading the state that it replaces.
     skips_read: bool = False
-    #: For a chord's member: how long its result lasts, and the value that shows the chord is open.
+    #: For a chord's member: how long its result lasts, and the name of a value. While that exists,
+    #: Redis does not drop the result for lack of memory.
     ttl: float | None = None
     pin: str | None = None
 

@@ -40,14 +40,15 @@ class Batch:
         self.id, self._runtime = new_id(), runtime
         self._name = None if name is None else parsing.label("A batch's name", name)
         self._callbacks = {
-            when: as_signature(one) for when, one in callbacks.items() if one is not None
+            when: as_signature(one, when) for when, one in callbacks.items() if one is not None
         }
         self._members: _Members | None = _Members(self.id)
         self._results: dict[str, AsyncResult] = {}
-        self._queue: str | None = None
+        #: By each id that the caller chose: a hash of its call.
+        self._calls: dict[str, int] = {}
 
     def add(self, signature: Signature, **options: Any) -> AsyncResult:
-        """Takes the options of `dispatch`. Adding the same task id again adds nothing."""
+        """Takes the options of `dispatch`. Adding a call again under its id adds nothing."""
         runtime, members = self._runtime, self._members
         if members is None:
             raise ConfigurationError("The batch's with block has ended; add members inside it")
@@ -57,8 +58,14 @@ class Batch:
             )
         if options.keys() & {"after_commit", "connection"}:
             raise ConfigurationError("A batch is stored as one; pass after_commit to batch()")
-        if known := self._results.get(options.get("task_id") or signature.id):
-            return known
+        if id := options.get("task_id") or signature.id:
+            call = hash(repr((signature.task, signature.args, signature.kwargs)))
+            if self._calls.setdefault(id, call) != call:
+                raise ConfigurationError(
+                    f"The batch has another call with the task id {id!r}; give each its own"
+                )
+            if known := self._results.get(id):
+                return known
         priority, delay, queue = (options.pop(n, None) for n in ("priority", "delay", "queue"))
         dispatcher = Dispatcher(priority, delay, queue, options)
         result = members.collect(dispatcher.send, signature, runtime)

@@ -1,4 +1,8 @@
-"""Applies the rules at the three moments that matter: storing, starting and finishing a job."""
+"""Applies the rules at the three moments that matter: storing, starting and finishing a job.
+
+A job's *locks* name the rule states that it counts in. A `Take` asks the storage for room under
+throttles and concurrency limits in one atomic step, and blocks the job if there is none.
+"""
 
 import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -24,7 +28,7 @@ from celery_jobs.storage.records import ClaimState
 MAX_KEYS = 200
 #: How many jobs are woken by one that leaves their wait queue.
 MAX_WOKEN_JOBS = 8
-#: A job that ends for one of these was admitted, which has woken the next in its wait queue.
+#: These outcomes follow a start, at which the next job in the wait queue was woken already.
 _AFTER_ADMISSION = ("completed", "retry", "failed")
 
 
@@ -120,7 +124,7 @@ def admit(
         if not group:
             return transaction, [], dropped
         leader, keys = group[0], first.keys
-        # These are woken by the take, or by whoever fills the next bulk call.
+        # The wait queues that need no wake-up here: the `Take` or the next bulk call wakes them.
         covered = {limit.wait_queue for limit in limits}
         covered.update([keys["gate"]] if rules and rules.bulk_size else [])
         if gate and (refusal := gate.check_group(transaction, first, [leader.available_at])):

@@ -50,9 +50,10 @@ class DispatchBuffer:
     def __init__(self) -> None:
         #: Set to store them only after a commit.
         self.on_commit: Callable[[HeldJobs], None] | None = None
-        #: Whether the caller has said when to store them, which outranks `Job.after_commit`.
+        #: Whether the caller passed `after_commit` or `connection`, which outranks a Job's option.
         self.decided = False
-        #: A storage for all of them, even plain tasks beside a broker. True: the usual one.
+        #: If set, plain tasks are stored too, and not sent to a stock broker: in this storage, or
+        #: for True in the app's own.
         self.storage: Any = None
         #: Set for a batch, whose members are stored even in eager mode.
         self.in_batch = False
@@ -91,7 +92,7 @@ class DispatchBuffer:
         return len(self._spilled) + len(self._last)
 
     def __bool__(self) -> bool:
-        return True
+        return True  # Callers test for a buffer, which may be empty.
 
     def chunks(self) -> Iterator[tuple[Storage, list[NewJob]]]:
         """The jobs, each with what is left of its delay. Call it only once."""

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
+from contextlib import nullcontext, suppress
 from datetime import datetime
 from functools import partial
 from typing import Any
@@ -9,15 +10,15 @@ from typing import Any
 from celery import Task
 from celery.canvas import Signature, chunks, maybe_signature, xmap, xstarmap
 from celery.exceptions import NotRegistered
-from celery.utils.functional import maybe_list
 from kombu import Connection, Queue, compression
 
 from celery_jobs import parsing, timing
 from celery_jobs.definition.retries import is_job
-from celery_jobs.errors import ConfigurationError
+from celery_jobs.errors import ConfigurationError, QueueUnavailable
 from celery_jobs.message import PRIORITY_PROPERTY
 from celery_jobs.publish import buffer, transactions
 from celery_jobs.publish.buffer import DispatchBuffer
+from celery_jobs.publish.chosen_ids import ChosenIds
 from celery_jobs.publish.held import HeldJobs
 from celery_jobs.publish.job_sender import new_id
 from celery_jobs.runtime import Broker, Runtime
@@ -94,8 +95,10 @@ class Dispatcher:
             held.decided |= self._after_commit is not None or self._connection is not None
             if self._connection is not None:
                 held.storage = _within(runtime, self._connection)
-            results = []
+            results, chosen = [], ChosenIds(runtime)
             for signature in signatures:
+                if id := self._chosen_id(signature):
+                    chosen.add(id, signature["task"])
                 # Asked each time: a generator of signatures may be what begins the transaction.
                 if self._after_commit and not held.on_commit:
                     held.on_commit = self._transaction()
@@ -103,12 +106,21 @@ class Dispatcher:
                     results.append(self._send_apart(signature, runtime, held, later))
                 else:
                     results.append(self._send(signature, runtime))
+            # Jobs that wait for a commit do not need the storage yet.
+            with suppress(QueueUnavailable) if held.on_commit or later else nullcontext():
+                chosen.forget_failures()
             return results
 
         results, duplicates = buffer.gather(send_each)
         for waiting in later.values():
             waiting.close()
         return [buffer.marked(result, duplicates, runtime.app) for result in results]
+
+    def _chosen_id(self, signature: Signature) -> str | None:
+        if type(signature) is not Signature:
+            return None
+        id: str | None = self._options.get("task_id") or signature["options"].get("task_id")
+        return id
 
     def _transaction(self) -> transactions.OnCommit | None:
         return transactions.transaction(self._after_commit) if self._after_commit else None
@@ -133,6 +145,7 @@ class Dispatcher:
             type(signature) is Signature
             and self._after_commit is None
             and self._connection is None
+            and not self._chosen_id(signature)
             and not getattr(runtime.tasks.get(signature["task"]), "flow_rules", None)
         ):
             return buffer.marked(self._send(signature, runtime), {}, runtime.app)
@@ -226,14 +239,14 @@ def _within(runtime: Runtime, connection: Any) -> Storage:
     return storage.within(transactions.driver_connection(connection))
 
 
-def as_signature(value: Any) -> Signature:
+def as_signature(value: Any, taker: str = "dispatch") -> Signature:
     if isinstance(value, Signature):
         return value
     if isinstance(value, Task) or (isinstance(value, type) and issubclass(value, Task)):
-        raise TypeError(f"dispatch takes a signature; write {value.__name__}.s(…)")
+        raise TypeError(f"{taker} takes a signature; write {value.__name__}.s(…)")
     raise TypeError(
-        f"dispatch takes a signature, as in SendEmail.s(…), not a {type(value).__name__}; "
-        "dispatch_many takes several"
+        f"{taker} takes a signature, as in SendEmail.s(…), not a {type(value).__name__}"
+        + "; dispatch_many takes several" * (taker == "dispatch")
     )
 
 
@@ -244,10 +257,13 @@ def _check(options: dict[str, Any]) -> None:
         )
         fix = f"did you mean {meant}?" if meant else "arguments go in .s(…), options on the Job"
         raise ConfigurationError(f"dispatch has no option {name!r}; {fix}")
-    if taken := sorted({"id", "task"}.intersection(options.get("headers") or ())):
+    if not isinstance(headers := options.get("headers", {}), Mapping):
+        raise ConfigurationError(f"headers is a {type(headers).__name__}; use a dict")
+    if taken := sorted({"id", "task"}.intersection(headers)):
         raise ConfigurationError(f"The header {taken[0]!r} is Celery's own; choose another name")
     for name in ("link", "link_error"):
-        if not all(isinstance(one, Mapping) for one in maybe_list(options.get(name)) or ()):
+        links = given if isinstance(given := options.get(name, ()), list | tuple) else [given]
+        if not all(isinstance(one, Mapping) for one in links):
             raise ConfigurationError(
                 f"{name} takes a signature, as in Notify.s(), or a list of them"
             )

@@ -1,8 +1,9 @@
 """A task id is a label that users repeat. Rules must tell the jobs that share one apart."""
 
 import pytest
+from celery import chord
 
-from celery_jobs import Debounce, Unique, dispatch, dispatch_many
+from celery_jobs import ConfigurationError, Debounce, Unique, batch, dispatch, dispatch_many
 from celery_jobs.flow import engine
 from celery_jobs.storage import ClaimRequest, Outcome
 from tests.support.flows import DistinctByData, by_data, variant
@@ -97,3 +98,32 @@ def test_a_period_is_not_ended_by_cancelling_another_job_of_that_id(site):
     site.jobs.process()
     cancel_latest(site, "report")
     assert dispatch(Daily.s("again")).duplicate
+
+
+def test_a_job_does_not_read_as_cancelled_for_an_earlier_one_of_its_id(each_storage):
+    jobs = each_storage.jobs
+    jobs.cancel(dispatch(Act.s("old"), task_id="x")), jobs.process()
+    result = dispatch(Act.s("new", data=2), task_id="x")
+    assert (result.state, jobs.process(), result.get(timeout=1)) == ("PENDING", 1, 2)
+
+
+def test_a_frozen_chord_runs_each_time_that_it_is_dispatched(each_storage):
+    canvas = chord([Act.s("a"), Act.s("b")], Act.si("body"))
+    canvas.freeze()
+    for _ in range(2):
+        dispatch(canvas), each_storage.jobs.process()
+    assert each_storage.order() == ["a", "b", "body"] * 2
+
+
+def add_to_a_batch(calls):
+    with batch() as members:
+        list(map(members.add, calls))
+
+
+@pytest.mark.parametrize(
+    "send", [dispatch_many, add_to_a_batch, lambda calls: dispatch(chord(calls, Act.si("body")))]
+)
+def test_an_id_is_refused_where_it_could_not_tell_two_calls_apart(site, send):
+    with pytest.raises(ConfigurationError, match=r"'x'.*its own"):
+        send([DistinctByData.s(str(n), data=n).set(task_id="x") for n in range(2)])
+    assert waiting(site) == []
