@@ -1,7 +1,7 @@
 """The full storage interface, which SQLite, PostgreSQL and Redis implement."""
 
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from celery_jobs.errors import ConfigurationError
 from celery_jobs.storage.base import Storage
@@ -107,6 +107,10 @@ class FullStorage(Storage):
         A stalled server runs the requests that waited for it before any worker can renew a lease.
         With an `instant` that was read before the stall, such a request takes no live worker's job.
         """
+
+    @abstractmethod
+    def set_lost(self, lost: Mapping[Claim, int]) -> None:
+        """Set `lost` and clear `started`, for each of these claims that still holds."""
 
     @abstractmethod
     def set_job_state(self, claim: Claim, name: str, data: bytes) -> bool:

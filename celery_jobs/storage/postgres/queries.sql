@@ -30,6 +30,10 @@ SELECT {record} FROM set_config('synchronous_commit', 'off', TRUE),
 -- name: renew
 SELECT key, token FROM {schema}.renew($keys, string_to_array($tokens, ','), $lease, $started)
 
+-- name: set_lost
+WITH cleared AS (UPDATE {schema}.leases SET started = FALSE WHERE key = $key AND token = $token)
+UPDATE {schema}.jobs SET lost = $lost, started = FALSE WHERE key = $key AND token = $token
+
 -- name: reap
 SELECT {schema}.reap(least($instant, $now))
 

@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from operator import attrgetter
 from typing import Any
@@ -106,6 +106,9 @@ class RedisStorage(RedisListing, RedisValues):
         instant = min(max(instant, 0), MAX_SECONDS)  # JSON has no infinity.
         while self._run("reap", instant=instant, limit=STEP_ROWS) == STEP_ROWS:
             pass
+
+    def set_lost(self, lost: Mapping[Claim, int]) -> None:
+        self._send("set_lost", {"lost": list(lost.values()), **claim_lists(list(lost))})
 
     def set_job_state(self, claim: Claim, name: str, data: bytes) -> bool:
         payload = Payload()

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -55,6 +55,9 @@ class SQLStorage(SQLValues):
     def finish(self, outcomes: Sequence[Outcome]) -> None:
         if outcomes:
             self.finish_and_claim(outcomes, ClaimRequest((), 0, 0))
+
+    def set_lost(self, lost: Mapping[Claim, int]) -> None:
+        self._write([("set_lost", {**claim._asdict(), "lost": n}) for claim, n in lost.items()])
 
     def set_job_state(self, claim: Claim, name: str, data: bytes) -> bool:
         values = {**claim._asdict(), "name": name, "data": data}

@@ -70,6 +70,9 @@ WHERE key IN (SELECT value FROM json_each($keys))
 UPDATE celery_jobs SET deadline = $now + $lease, started = started OR $started
 WHERE key = $key AND token = $token
 
+-- name: set_lost
+UPDATE celery_jobs SET lost = $lost, started = FALSE WHERE key = $key AND token = $token
+
 -- name: complete
 DELETE FROM celery_jobs WHERE token = $token AND key IN (SELECT value FROM json_each($keys))
 

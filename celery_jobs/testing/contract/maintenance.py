@@ -26,6 +26,14 @@ class MaintenanceContract:
         assert found == [one._replace(message=b"", errors="") for one in whole]
         assert storage.find([]) == []
 
+    def test_set_lost_clears_the_start_of_claims_that_hold(self, storage: FullStorage) -> None:
+        storage.push([job("held"), job("stale")])
+        held, stale = (one.claim for one in claim(storage))
+        storage.renew([held, stale], 60, started=True)
+        storage.set_lost({held: 3, stale._replace(token="other"): 5})
+        storage.finish([Outcome(held, "release"), Outcome(stale, "release")])
+        assert [(one.lost, one.started) for one in claim(storage)] == [(3, False), (0, True)]
+
     def test_reap_before_goes_by_the_earlier_of_the_instant_and_now(
         self, storage: FullStorage
     ) -> None:

@@ -63,6 +63,17 @@ for i, key in ipairs(request.keys) do
 end
 return lost
 
+-- name: set_lost
+-- uses: lists claims
+allow_when_full()
+for i, key in ipairs(request.keys) do
+  if holds(key, request.tokens[i]) then
+    local job = load(key)
+    job.lost, job.started = request.lost[i], nil
+    save(job)
+  end
+end
+
 -- name: when_a_lease_has_ended
 return #call('ZRANGEBYSCORE', P .. 'running', '-inf', '(' .. at(0), 'LIMIT', 0, 1) > 0 and at(0)
 
