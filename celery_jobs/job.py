@@ -4,7 +4,7 @@ import inspect
 import logging
 from collections.abc import Callable, Sequence
 from datetime import timedelta
-from functools import partial
+from functools import cached_property, partial
 from types import SimpleNamespace
 from typing import Any, ClassVar, NoReturn
 
@@ -19,7 +19,9 @@ from celery_jobs.definition.class_form import OnClass, SignatureOnClass
 from celery_jobs.definition.retries import RetryRule
 from celery_jobs.execution import eager, handler
 from celery_jobs.execution.attempt import Attempt, current_attempt
+from celery_jobs.execution.awaiting import as_sync, on_own_thread
 from celery_jobs.execution.context import JobContext, context
+from celery_jobs.execution.middleware import Layer, layers_of
 from celery_jobs.execution.request_stack import RequestStack
 from celery_jobs.execution.verdicts import Abort
 from celery_jobs.flow.concurrency import Concurrency
@@ -134,6 +136,9 @@ class Job(Task):  # type: ignore[misc]
         self.retried = (*self.autoretry_for, *[SoftTimeLimitExceeded] * bool(self.timeout))
         self.never_retried = (Reject, Abort, *self.throws, *self.dont_autoretry_for)
         self.run: Callable[..., Any] = self._retrying(handler.wrap(self, self._orig_run))
+        for name in ("before_start", "on_success", "on_retry", "on_failure", "after_return"):
+            if inspect.iscoroutinefunction(hook := getattr(cls, name)):
+                setattr(cls, name, as_sync(hook))
         for name in ("before_start", "__call__"):
             if not getattr(cls, name).__module__.startswith("celery.app."):
                 setattr(cls, name, self._retrying(getattr(cls, name)))
@@ -145,6 +150,14 @@ class Job(Task):  # type: ignore[misc]
             holder, autoretry_for=self.retried, dont_autoretry_for=self.never_retried
         )
         return holder.run
+
+    @cached_property
+    def middleware_layers(self) -> list[Layer]:
+        """Its middleware, read at the first run, when the app's settings are known."""
+        return layers_of(self)
+
+    def update_state(self, *args: Any, **kwargs: Any) -> None:
+        on_own_thread(partial(super().update_state, *args, **kwargs))
 
     # Sending
 

@@ -98,10 +98,9 @@ def middleware(what: str, value: Any) -> tuple[Any, ...]:
             f"{what} names something that cannot be imported: {error}"
         ) from None
     for layer in layers:
-        plain = callable(layer) and not inspect.isclass(layer)
-        if not plain or any(map(inspect.iscoroutinefunction, (layer, layer.__call__))):
+        if not callable(layer) or inspect.isclass(layer):
             raise ConfigurationError(
                 f"{what} holds {layer!r}; use a function, or an instance, that takes (context, "
-                "call_next) and is not async: call_next() waits for an async job"
+                "call_next)"
             )
     return layers

@@ -80,7 +80,7 @@ class Settings:
             encrypt_tasks=_patterns(given["jobs_encrypt_tasks"]),
             middleware=parsing.middleware("jobs_middleware", given["jobs_middleware"]),
             async_concurrency=parsing.integer(
-                "jobs_async_concurrency", given["jobs_async_concurrency"], 1, 500
+                "jobs_async_concurrency", given["jobs_async_concurrency"], 1, 20_000
             ),
             scope_headers=_header_names(given["jobs_scope_headers"]),
         )

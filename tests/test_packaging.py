@@ -22,7 +22,7 @@ def add(a, b):
 
 if __name__ == "__main__":
     assert celery_jobs.__file__.startswith(sys.prefix), celery_jobs.__file__
-    for name in ("py.typed", "admin/web/templates/base.html", "storage/sql/shared.sql"):
+    for name in ("py.typed", "admin/web/templates/base.html", "storage/sql/jobs.sql"):
         assert files("celery_jobs").joinpath(name).is_file(), name
     result = celery_jobs.dispatch(add.s(2, 3))
     worker = subprocess.Popen([sys.executable, "-m", "celery", "-q", "-A", "new", "worker", "-c", "1"])

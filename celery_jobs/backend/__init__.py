@@ -7,17 +7,18 @@ the task's message. Beneath it lie the layers that encrypt what the backend keep
 import copy
 import sys
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
-from celery.backends.base import Backend
+from celery.backends.base import Backend, DisabledBackend
 from kombu.exceptions import EncodeError
 
 from celery_jobs.backend.sealed_chords import SealedChords
+from celery_jobs.backend.store import ResultStore
 from celery_jobs.definition.arguments import steps
 from celery_jobs.definition.arguments.conversion import to_plain
 from celery_jobs.definition.retries import is_job
-from celery_jobs.execution import eager
+from celery_jobs.execution import eager, greenlets
 from celery_jobs.execution.attempt import Attempt, current_attempt
 from celery_jobs.runtime import runtime_of
 
@@ -50,9 +51,24 @@ def _ending(record: Callable[..., Any], task_id: str, *args: Any, **kwargs: Any)
         return record(task_id, *args, **kwargs)
     attempt.is_ending = True
     try:
+        if greenlets.is_hosted() and _would_block(record, attempt):
+            return greenlets.off_loop(lambda: _rebound(record, attempt)(task_id, *args, **kwargs))
         return record(task_id, *args, **kwargs)
     finally:
         attempt.is_ending = False
+
+
+def _would_block(record: Any, attempt: Attempt) -> bool:
+    """Whether recording a state may wait for a server. A chord's member always has to."""
+    backend = record.__self__
+    is_deferred = attempt.task.ignore_result or isinstance(backend, ResultStore | DisabledBackend)
+    is_in_chord = attempt.request is not None and attempt.request.chord
+    return backend is attempt.task.backend and bool(is_in_chord or not is_deferred)
+
+
+def _rebound(record: Any, attempt: Attempt) -> Any:
+    """Celery gives each thread a backend object of its own."""
+    return partial(record.__func__, attempt.task.backend)
 
 
 class FailedJobBackend(SealedChords):

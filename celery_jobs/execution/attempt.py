@@ -3,10 +3,11 @@
 import logging
 import time
 from collections.abc import Callable, Container, Sequence
+from concurrent.futures import Executor
 from contextvars import ContextVar
 from enum import Enum, auto
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 from uuid import uuid4
 
 from celery import current_task
@@ -103,6 +104,10 @@ class Attempt(Struct, eq=False):
     is_forced: bool = False
     #: Whether the storage has to record its start first.
     records_start: bool = False
+    #: A prefork child that gets it later than this, by the monotonic clock, checks the claim.
+    start_by: float = 0.0
+    #: The time limits for which it sets an alarm. A pool's signal is late while the storage stalls.
+    alarms: Literal["none", "soft", "both"] = "none"
     #: Why it does not run.
     stop: Cause | None = None
 
@@ -112,6 +117,14 @@ class Attempt(Struct, eq=False):
     is_running: bool = False
     #: When the tracer was called, by the monotonic clock.
     began: float = 0.0
+    #: While it runs: the key under which Celery keeps its `current_task`.
+    stack_key: object = None
+    #: Whether the soft time limit has been raised in it.
+    is_overdue: bool = False
+    #: While it awaits: cancels it for its time limit. Any thread may call it.
+    time_out: Callable[[], object] | None = None
+    #: While it awaits, if it has a thread of its own: runs calls there.
+    own_thread: Executor | None = None
     #: Whether the tracer has called the task.
     is_called: bool = False
     #: Celery's `self.request`. It is set as a Job's own code begins.
@@ -224,13 +237,15 @@ class Attempt(Struct, eq=False):
 
 _COPIED = (
     *("history", "payload", "secret", "unsealed_headers", "scope", "ignores_result", "is_late"),
-    *("members", "is_forced", "records_start", "stop"),
+    *("members", "is_forced", "records_start", "start_by", "stop"),
 )
 
 
 def _copy_in_child(id: Any, name: str, record: Record | None, fields: dict[str, Any]) -> Attempt:
     attempt = Attempt(id, name, record, runtime=current_runtime(), **fields)
     attempt.claim = record.claim if record else NO_CLAIM
+    attempt.alarms = "soft"
+    attempt.records_start |= 0 < attempt.start_by < time.monotonic()
     attempt.assign(attempt.runtime.tasks.get(name))
     return attempt
 

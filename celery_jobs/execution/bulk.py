@@ -31,6 +31,8 @@ class BulkCall:
         )
         self.attempt.assign(leader.task)
         self.attempt.secret, self.attempt.is_running = leader.secret, True
+        self.attempt.claim, self.attempt.stack_key = leader.claim, leader.stack_key
+        self.attempt.alarms, leader.time_out = leader.alarms, self._time_out
         decode_members(leader)
         limits.admit([job for job in self._jobs if not job.stop])
         for job in sorted(self._jobs, key=_place_in_queue):
@@ -62,7 +64,12 @@ class BulkCall:
             reasons = {self._outcomes[job].reason for job in self.running}
             call.context._fire(next(filter(reasons.__contains__, _WORST_FIRST), ""))
 
+    def _time_out(self) -> None:
+        if time_out := self.attempt.time_out:
+            time_out()
+
     def outcomes(self) -> list[Outcome]:
+        self._jobs[0].time_out = None
         return [self._outcomes[job] for job in self._jobs]
 
     def _end(

@@ -13,7 +13,7 @@ from kombu.utils.encoding import ensure_bytes
 from celery_jobs import attempt_errors, interruption
 from celery_jobs.definition.arguments.parameters import PACKING, Call
 from celery_jobs.definition.retries import is_job
-from celery_jobs.execution import postrun
+from celery_jobs.execution import postrun, task_stack
 from celery_jobs.execution.attempt import Attempt, Cause, current_attempt
 from celery_jobs.execution.outcome import as_failed, conclude
 from celery_jobs.message import Message
@@ -28,6 +28,7 @@ def apply(task: Any, celery_apply: Callable[..., Any], args: Any, options: dict[
     attempt = Attempt(options.get("task_id") or "", task.name, eager=True)
     attempt.runtime, attempt.secret = find_runtime(task.app), bool(outer and outer.secret)
     attempt.assign(task)
+    attempt.stack_key = task_stack.current_key()
     attempt.packing = options.pop(PACKING, None)
     if outer and outer.eager and outer.id == attempt.id and outer.error is not None:
         attempt.history = conclude(outer, Cause.RAN, outer.error).errors
@@ -45,6 +46,7 @@ def apply(task: Any, celery_apply: Callable[..., Any], args: Any, options: dict[
         end(error)
         raise
     finally:
+        attempt.stack_key = None
         current_attempt.reset(token)
 
 

@@ -4,6 +4,7 @@ From then until its result is recorded, the tracer sends the task's callbacks an
 step. Celery has no hook for that moment, so the task's own function is wrapped.
 """
 
+import os
 from collections.abc import Callable
 from functools import wraps
 from typing import Any
@@ -11,6 +12,7 @@ from typing import Any
 from celery.app import trace
 
 from celery_jobs.execution.attempt import current_attempt
+from celery_jobs.execution.forks import exit_process
 
 
 def note_returns(task: Any) -> None:
@@ -33,8 +35,15 @@ def _noting_return(task: Any, function: Callable[..., Any]) -> Callable[..., Any
         attempt = current_attempt.get()
         if attempt is None or attempt.is_called or attempt.task is not task:
             return function(*args, **kwargs)
-        attempt.is_called = True
-        result = function(*args, **kwargs)
+        attempt.is_called, pid = True, os.getpid()
+        try:
+            result = function(*args, **kwargs)
+        except BaseException as error:
+            if os.getpid() != pid:
+                exit_process(error)
+            raise
+        if os.getpid() != pid:
+            exit_process(None)
         attempt.is_ending = True
         return result
 

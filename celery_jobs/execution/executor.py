@@ -17,9 +17,10 @@ from celery_jobs import events
 from celery_jobs.definition.arguments import steps
 from celery_jobs.definition.arguments.parameters import PACKING
 from celery_jobs.encryption.redaction import HIDDEN
-from celery_jobs.execution import limits, postrun
+from celery_jobs.execution import limits, postrun, task_stack
 from celery_jobs.execution.attempt import Attempt, Cause, current_attempt
 from celery_jobs.execution.bulk import BulkCall
+from celery_jobs.execution.greenlets import off_loop
 from celery_jobs.execution.outcome import conclude, decide, with_writes
 from celery_jobs.storage import Outcome
 
@@ -40,13 +41,14 @@ class Report(Struct):
 def execute(attempt: Attempt, request: dict[str, Any]) -> Report:
     """`request` has the fields of the task's `self.request`."""
     token = current_attempt.set(attempt)
-    attempt.is_running = True
+    attempt.is_running, attempt.stack_key = True, object()
     try:
         return _run(attempt, request)
     except Exception:
         return Report(crash=ExceptionInfo())
     finally:
         attempt.is_running = attempt.is_ending = False
+        attempt.stack_key = None
         current_attempt.reset(token)
 
 
@@ -76,9 +78,9 @@ def _run(attempt: Attempt, request: dict[str, Any]) -> Report:
     if record and record.started:
         raise WorkerLostError("Its worker died or was stopped while running it")
     if attempt.is_bulk:
-        return _run_bulk(BulkCall(attempt), request)
+        return _run_bulk(off_loop(BulkCall, attempt), request)
     if record and (attempt.rules or attempt.records_start or record.locks or record.wait_queue):
-        limits.admit([attempt])
+        off_loop(limits.admit, [attempt])
         if attempt.stop:
             return stopped(attempt, attempt.stop)
     if record and attempt.is_job:
@@ -187,3 +189,4 @@ class _HideResults(logging.Filter):
 
 
 logging.getLogger("celery.app.trace").addFilter(_HideResults())
+task_stack.follow_attempts()

@@ -1,29 +1,25 @@
 """What Celery's tracer calls as a Job's `run`: middleware, the handler, and its return value."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from functools import partial, wraps
-from typing import Any
+from typing import Any, cast
 
-from celery.exceptions import Ignore, Retry
+from celery.exceptions import Ignore, Reject, Retry
 
 from celery_jobs.definition.arguments.parameters import Call
 from celery_jobs.errors import WrongArguments
-from celery_jobs.execution import loop
 from celery_jobs.execution.attempt import Attempt, current_attempt
-from celery_jobs.execution.context import context
+from celery_jobs.execution.awaiting import resolve
+from celery_jobs.execution.middleware import call_through
+from celery_jobs.execution.time_limits import call_with_alarm, limits_of
 from celery_jobs.execution.verdicts import Abort, JobFailed, JobResult, Release
-from celery_jobs.runtime import find_runtime
+
+#: How long the alarm waits for the pool's own signal, which also tells Celery's hooks and log.
+POOL_SECONDS = 0.2
 
 
 def wrap(task: Any, work: Callable[..., Any]) -> Callable[..., Any]:
-    layers: list[Sequence[Any]] = []  # Read at the first run, when the app's settings are known.
     unpack = task.arguments.unpack
-
-    def call(args: Any, kwargs: Any, request: Any) -> Any:
-        result = work(*args, **kwargs)
-        if result is None:
-            return None
-        return loop.resolve(result, (request.timelimit or (0, 0))[1] or task.soft_time_limit)
 
     @wraps(work)
     def run(*args: Any, **kwargs: Any) -> Any:
@@ -31,23 +27,15 @@ def wrap(task: Any, work: Callable[..., Any]) -> Callable[..., Any]:
         # Called as a function: by the user's code, or by Celery's map, starmap and chunks.
         if attempt is None or attempt.request is not None or request.called_directly:
             direct = Call(args, kwargs) if task.bulk else unpack(Call(args, kwargs))
-            return call(direct.args, direct.kwargs, request)
+            return resolve(work(*direct.args, **direct.kwargs), limits_of(task, request)[0])
         attempt.request, attempt.id = request, request.id
-        if not layers:
-            runtime = find_runtime(task.app)
-            layers.append(
-                [*(runtime.settings.middleware if runtime else ()), *task.middleware][::-1]
-            )
         try:
             if task.bulk or attempt.packing or task.arguments.annotated:
                 args, kwargs = _unpacked(task, attempt, args, kwargs)
         except WrongArguments as error:  # No retry can mend the arguments.
             raise Abort(str(error)) from None
         try:
-            inner = partial(call, args, kwargs, request)
-            for layer in layers[0]:
-                inner = partial(layer, context(), inner)
-            result = inner()
+            result = _call(attempt, partial(work, *args, **kwargs))
         except Release as release:
             attempt.error = None
             attempt.retry_in, attempt.released = release.delay, True
@@ -63,6 +51,32 @@ def wrap(task: Any, work: Callable[..., Any]) -> Callable[..., Any]:
         return result
 
     return run
+
+
+def _call(attempt: Attempt, handler: Callable[[], Any]) -> Any:
+    task = attempt.task
+    soft, hard = limits_of(task, attempt.request)
+    try:
+        if not (soft or hard) or attempt.alarms == "none":
+            return call_through(task.middleware_layers, handler, task.is_async, soft)
+        call = partial(call_through, task.middleware_layers, handler, task.is_async, soft)
+        soft = None if task.is_async else soft  # The event loop cancels it.
+        if attempt.alarms == "both":
+            return call_with_alarm(call, attempt, soft, hard)
+        return call_with_alarm(call, attempt, soft and soft + POOL_SECONDS, None)
+    except ExceptionGroup as group:
+        if verdict := _verdict_in(group):
+            raise verdict from verdict.__cause__
+        raise
+
+
+def _verdict_in(group: ExceptionGroup[Exception]) -> Exception | None:
+    """What a `TaskGroup` has wrapped. Beside a real error, only `Abort` still holds."""
+    verdicts, errors = group.split((Release, Retry, Ignore, Reject))
+    found: Any = group.subgroup(Abort) or (None if errors else verdicts)
+    while isinstance(found, ExceptionGroup):
+        found = found.exceptions[0]
+    return cast(Exception | None, found)
 
 
 def _obey(task: Any, attempt: Attempt, result: JobResult) -> None:

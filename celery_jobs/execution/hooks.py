@@ -5,8 +5,9 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from celery_jobs.execution import authentication, loop
+from celery_jobs.execution import authentication, greenlets
 from celery_jobs.execution.attempt import Attempt
+from celery_jobs.execution.awaiting import resolve
 from celery_jobs.queued_job import QueuedJob
 from celery_jobs.storage import NewJob, Outcome, Record
 
@@ -15,7 +16,11 @@ logger = logging.getLogger(__name__)
 
 def call(task: Any, hook: Callable[..., object], *args: Any) -> None:
     try:
-        loop.resolve(hook(*args))
+        # On the event loop, the job's time limit ends the wait for a hook that blocks.
+        result = (
+            resolve(greenlets.on_a_thread(hook, *args)) if greenlets.is_hosted() else hook(*args)
+        )
+        resolve(result)
     except Exception:
         logger.exception("A callback of %s raised; the job's outcome stands", task.name)
 

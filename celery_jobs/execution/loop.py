@@ -4,93 +4,77 @@ It lasts between jobs, so connections and sessions that are bound to it can too.
 """
 
 import asyncio
-import inspect
 import os
-import signal
 import threading
-from collections.abc import Awaitable
-from concurrent.futures import Future
+from collections.abc import Callable
+from contextlib import suppress
+from contextvars import Context
+from time import monotonic
 from typing import Any
 
-from billiard.pool import soft_timeout_sighandler
-from celery.app import app_or_default
-from celery.exceptions import SoftTimeLimitExceeded
+import greenlet
 
-SIGNAL_SECONDS = 0.8
+from celery_jobs.execution.attempt import current_attempt
+from celery_jobs.execution.loop_activity import BLOCKED_SECONDS, LoopActivity
 
-_loops: dict[int, asyncio.AbstractEventLoop] = {}
+
+class Loop(asyncio.EventLoop):
+    """Notes which job each step of an asyncio task, and each call on a thread, belongs to."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.activity = LoopActivity()
+
+    def call_soon(self, callback: Any, *args: Any, context: Any = None) -> asyncio.Handle:  # type: ignore[override]
+        return super().call_soon(self._step, callback, args, context=context)
+
+    def _step(self, callback: Callable[..., object], args: tuple[Any, ...]) -> None:
+        attempt, current = current_attempt.get(), self.activity.current
+        current[1] = began = monotonic()
+        current[0] = key = attempt.claim.key if attempt else 0
+        try:
+            callback(*args)
+        finally:
+            if monotonic() - began > BLOCKED_SECONDS:
+                self.activity.note_blockage(key, began)
+            current[0] = 0
+
+    def run_in_executor(self, executor: Any, func: Any, *args: Any) -> asyncio.Future[Any]:  # type: ignore[override]
+        attempt, activity = current_attempt.get(), self.activity
+        future = super().run_in_executor(executor, func, *args)
+        if attempt and (cell := activity.enter_thread(attempt.claim.key)) is not None:
+            future.add_done_callback(lambda _: activity.leave_thread(cell), context=Context())
+        return future
+
+    def serve(self) -> None:
+        if greenlet.getcurrent().parent:
+            _keep_to_this_greenlet(self)
+        while True:
+            # asyncio lets these stop the loop. The task that raised one has it as its exception.
+            with suppress(SystemExit, KeyboardInterrupt):
+                self.run_forever()
+
+
+_loops: dict[int, Loop] = {}
 _starting = threading.Lock()
 
 
-def _loop() -> asyncio.AbstractEventLoop:
+def _keep_to_this_greenlet(loop: Loop) -> None:
+    """Under gevent, all threads are greenlets of one, and each would see this loop as its own."""
+    own, earlier = greenlet.getcurrent(), greenlet.gettrace()
+
+    def on_switch(event: Any, ends: tuple[Any, Any]) -> None:
+        if own in ends:
+            asyncio._set_running_loop(loop if ends[1] is own else None)
+        if earlier:
+            earlier(event, ends)
+
+    greenlet.settrace(on_switch)
+
+
+def shared_loop() -> Loop:
     with _starting:
         if (pid := os.getpid()) not in _loops:
-            _loops[pid] = asyncio.new_event_loop()
-            threading.Thread(target=_loops[pid].run_forever, name="jobs-async", daemon=True).start()
+            _loops[pid] = Loop()
+            threading.Thread(target=_loops[pid].serve, name="jobs-async", daemon=True).start()
         return _loops[pid]
-
-
-def _is_running_on(loop: asyncio.AbstractEventLoop) -> bool:
-    try:
-        return asyncio.get_running_loop() is loop
-    except RuntimeError:
-        return False
-
-
-async def _guarded(
-    work: Awaitable[Any], timeout: float | None, app: Any, stoppers: list[Any]
-) -> tuple[Any, BaseException | None]:
-    """SystemExit would stop the loop for every job on it, so errors are returned, not raised."""
-    task = asyncio.current_task()
-    timed_out: list[bool] = []
-    assert task
-    app.set_current()  # Celery keeps it per thread.
-
-    def time_out() -> None:
-        if not timed_out:
-            timed_out.append(True)
-            task.cancel()
-
-    stoppers.append(time_out)
-    timer = asyncio.get_running_loop().call_later(timeout, time_out) if timeout else None
-    try:
-        return await work, None
-    except asyncio.CancelledError as cancelled:
-        error = SoftTimeLimitExceeded(timeout) if timed_out else RuntimeError("It was cancelled")
-        return None, error.with_traceback(cancelled.__traceback__)
-    except BaseException as error:
-        return None, error
-    finally:
-        if timer:
-            timer.cancel()
-
-
-def resolve(value: Any, timeout: float | None = None) -> Any:
-    """Wait for a coroutine, in a copy of the caller's context. Other values pass through."""
-    if not inspect.iscoroutine(value):
-        return value
-    loop = _loop()
-    if _is_running_on(loop):
-        value.close()
-        raise RuntimeError(
-            "An async job cannot run another in place; dispatch it, or await handle()"
-        )
-    if timeout and signal.getsignal(signal.SIGUSR1) is soft_timeout_sighandler:
-        # Prefork's signal is due at the same moment, and must not land in the retry that follows.
-        timeout += SIGNAL_SECONDS
-    stoppers: list[Any] = []
-    future: Future[Any] = asyncio.run_coroutine_threadsafe(
-        _guarded(value, timeout, app_or_default(), stoppers), loop
-    )
-    try:
-        result, error = future.result()
-    except SoftTimeLimitExceeded:
-        # The pool's signal. The attempt lasts as long as its code does: if that blocks the loop,
-        # the hard limit has to find it still running.
-        loop.call_soon_threadsafe(lambda: [stop() for stop in stoppers])
-        result, error = future.result()
-    finally:
-        future.cancel()  # If a signal has ended the wait.
-    if error:
-        raise error
-    return result

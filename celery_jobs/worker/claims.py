@@ -46,6 +46,7 @@ class Claims:
         self.health = StorageHealth(storage)
         self.health.on_recovery = self._after_outage
         self.leases = LeaseKeeper(storage, self.health, settings.lease, self.open)
+        self.leases.unstarted = self.unpinned
         self.outcomes = OutcomeBuffer(storage, self.health)
         self.outcomes.on_stored = self._note_stored
         self.failures = FailureKeeper(storage, self.health, settings.retention)
@@ -102,6 +103,9 @@ class Claims:
         """For a job that has not started."""
         self.finish(record, Outcome(record.claim, "release"))
 
+    def unpinned(self) -> set[Claim]:
+        return set(self.open) - self.pinned
+
     def give_back_all(self, *, pinned_too: bool = False) -> None:
         for claim, record in sorted(self.open.copy().items()):
             if pinned_too or claim not in self.pinned:
@@ -126,11 +130,11 @@ class Claims:
         self._starts.append(claim)
 
     def read_marks(self) -> None:
-        """Find out which claimed jobs have been cancelled since, and which queues paused."""
+        """Find out which unstarted jobs have been cancelled since, and which queues paused."""
         if self.open and isinstance(storage := self.storage, FullStorage):
             with self.health.contact():
                 self.paused = storage.paused()
-                held = storage.snapshot((), list(self.open)).held
+                held = storage.snapshot((), list(self.leases.unstarted())).held
             self.cancelled = {claim for claim, state in held.items() if state.cancelled}
 
     def write_soon(self) -> None:

@@ -1,6 +1,7 @@
 """Holds the attempts of claimed jobs: clears each to start, and has its outcome stored."""
 
 import logging
+import time
 from collections import deque
 from collections.abc import Container, Sequence
 from contextlib import suppress
@@ -10,6 +11,7 @@ from celery.app.task import Context
 
 from celery_jobs import attempt_errors, events
 from celery_jobs.definition.retries import is_job
+from celery_jobs.execution import greenlets
 from celery_jobs.execution.attempt import Attempt, Cause
 from celery_jobs.execution.decode import decode, record_failure
 from celery_jobs.execution.outcome import conclude, decide, with_writes
@@ -61,13 +63,17 @@ class Completer:
     def before_start(self, attempt: Attempt) -> None:
         claims = self._claims
         is_doubtful = claims.leases.is_doubtful(attempt.claim)
+        start_by = time.monotonic() + claims.leases.seconds / 4
         for one in (attempt, *attempt.members):
             assert one.record
             claims.pinned.add(one.claim)
+            one.start_by = start_by
             one.stop = one.stop or reason_to_stop(one, claims)
             one.records_start = is_doubtful or _start_goes_on_record(one, one.record)
 
     def note_start(self, attempt: Attempt) -> None:
+        if process := self._claims.leases.process:
+            process.add(one.claim for one in (attempt, *attempt.members))
         # A plain task that is acknowledged early is never run twice; if its worker dies, it fails.
         if attempt.record and not attempt.task.acks_late:
             self._claims.record_start_soon(attempt.claim)
@@ -87,7 +93,7 @@ class Completer:
                 record, with_writes(one, outcome), bool(one.rules and one.rules.takes_locks)
             )
         if is_on_record:  # If this process died now, a job that has ended would count as crashed.
-            claims.try_flush()
+            greenlets.off_loop(claims.try_flush)
 
     # After the write
 

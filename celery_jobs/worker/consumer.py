@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
+from celery.app import trace
 from celery.concurrency import solo
 from celery.worker import state
 from celery.worker.consumer import Consumer as CeleryConsumer
@@ -20,12 +21,13 @@ from celery_jobs.execution.attempt import Attempt, Cause
 from celery_jobs.execution.decode import decode, refuse
 from celery_jobs.execution.executor import stopped
 from celery_jobs.runtime import Broker, runtime_of
-from celery_jobs.storage import FullStorage, Record
-from celery_jobs.worker import announce, request, startup
+from celery_jobs.storage import Claim, FullStorage, Record
+from celery_jobs.worker import announce, prefork, request, shutdown, startup
 from celery_jobs.worker.claims import Claims
 from celery_jobs.worker.completer import Completer
 from celery_jobs.worker.fetcher import Fetcher
 from celery_jobs.worker.heartbeat import Heartbeat
+from celery_jobs.worker.lease_process import LeaseProcess
 from celery_jobs.worker.maintenance import Maintenance
 from celery_jobs.worker.prefetch import PrefetchBudget
 from celery_jobs.worker.quarantine import Quarantine
@@ -45,6 +47,7 @@ class Consumer(CeleryConsumer):  # type: ignore[misc]
     _shared: SharedBudget | None = None
     _maintenance: Maintenance | None = None
     _heartbeat: Heartbeat | None = None
+    _lease_process: LeaseProcess | None = None
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -57,12 +60,19 @@ class Consumer(CeleryConsumer):  # type: ignore[misc]
 
     def start(self) -> None:
         startup.warn_of_limits(self.app, self.pool)
+        if self._has_storage:
+            self._lease_process = startup.lease_process(self.runtime, self.pool)
         super().start()
 
     def update_strategies(self) -> None:
         for task in self.app.tasks.values():
             request.prepare(task, self.runtime)
         super().update_strategies()
+        # `install` has imported Celery's consumer, maybe before Sentry replaced this function.
+        for name, task in self.app.tasks.items():
+            task.__trace__ = trace.build_tracer(
+                name, task, self.app.loader, self.hostname, app=self.app
+            )
 
     def reset_rate_limits(self) -> None:
         getattr(self.pool, "check_rate_limits", lambda *_: None)(self.app, self.disable_rate_limits)
@@ -88,13 +98,20 @@ class Consumer(CeleryConsumer):  # type: ignore[misc]
         budget.concurrency = self.controller.max_concurrency or self.pool.num_processes
         # The solo pool could give nothing back while it runs a job.
         budget.reads_ahead = not isinstance(self.pool, solo.TaskPool)
+        claims.leases.process = self._lease_process
+        claims.leases.unstarted = lambda: claims.unpinned() | _waiting_in_pool()
         self._claims = [*(one for one in self._claims if one.open or one.outcomes), claims]
         if self._maintenance is None:
             if isinstance(claims.storage, FullStorage):
                 self._heartbeat = Heartbeat(claims.storage, self.hostname, self._describe)
             tasks = self.runtime.tasks
             self._maintenance = Maintenance(lambda: self._claims[-1], tasks, self._heartbeat)
+            self._maintenance.on_run = self._excuse_running_jobs
             self._maintenance.start()
+
+    def _excuse_running_jobs(self) -> None:
+        if self._claims:
+            shutdown.excuse_running_jobs(self._claims[-1])
 
     def _describe(self) -> dict[str, Any]:
         consumer = self.task_consumer
@@ -114,7 +131,12 @@ class Consumer(CeleryConsumer):  # type: ignore[misc]
 
     def _receive(self, record: Record) -> None:
         assert self.fetcher
+        if shutdown.has_begun():  # Without an event loop, Celery waits for messages once more.
+            self.fetcher.set_queues(())
+            self.fetcher.claims.give_back(record)
+            return
         attempt = self._completer.attempt_at(record)
+        attempt.alarms = "both" if isinstance(self.pool, solo.TaskPool) else "none"
         try:
             if not self._completer.prepare(attempt, self.strategies, self.fetcher.claimed):
                 return
@@ -179,7 +201,10 @@ class Consumer(CeleryConsumer):  # type: ignore[misc]
 
     def on_close(self) -> None:
         """Celery forgets the jobs that it has not started, so they go back to the storage."""
-        unsent = [one.attempt for one in list(state.reserved_requests) if self._is_unsent(one)]
+        stored = [one for one in list(state.reserved_requests) if one.attempt.record]
+        unsent = [one.attempt for one in stored if self.hub and prefork.withdraw(one)]
+        with suppress(QueueUnavailable):
+            self._excuse_running_jobs()
         super().on_close()
         for attempt in unsent:
             attempt.finish(stopped(attempt, Cause.SKIPPED).outcomes)
@@ -188,18 +213,6 @@ class Consumer(CeleryConsumer):  # type: ignore[misc]
         for claims in self._claims:
             claims.give_back_all()
             claims.try_flush()
-
-    def _is_unsent(self, request: Any) -> bool:
-        """Whether the prefork pool has this stored job, and has yet to write it to a child.
-
-        The pool also forgets a job that a child has been sent and has yet to accept. The child
-        would run it all the same, and unheard, so it is made to count as accepted.
-        """
-        result = request._apply_result and request._apply_result()
-        if not (self.hub and request.attempt.record) or getattr(result, "_accepted", True):
-            return False
-        result._accepted = bool(result._write_to)
-        return not result._accepted
 
     def shutdown(self) -> None:
         """The pool has stopped: whatever has no outcome by now will not get one."""
@@ -215,4 +228,16 @@ class Consumer(CeleryConsumer):  # type: ignore[misc]
                     claims.close()
                     if self._heartbeat:
                         self._heartbeat.leave()
+        if any(claims.health.is_down for claims in self._claims):
+            logger.warning(
+                "The storage is down; jobs whose outcome it has not stored will run again"
+            )
+        if self._lease_process:
+            self._lease_process.stop()
         super().shutdown()
+
+
+def _waiting_in_pool() -> set[Claim]:
+    waiting = state.reserved_requests.copy() - state.active_requests.copy()
+    attempts = [one.attempt for one in waiting if not prefork.may_have_started(one)]
+    return {job.claim for attempt in attempts for job in (attempt, *attempt.members)}

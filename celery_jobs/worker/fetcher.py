@@ -89,6 +89,7 @@ class Fetcher:
 
     def tick(self, notified: set[str], is_poll: bool) -> bool:
         now, claims = time.monotonic(), self.claims
+        claims.leases.last_tick = now
         if is_poll or now >= self._next_due or not notified.isdisjoint(self.queues):
             self.may_have_jobs, self._next_due = True, math.inf
         if not claims.health.is_down:

@@ -10,6 +10,7 @@ from celery.utils.nodenames import anon_nodename
 from celery_jobs import events
 from celery_jobs.broker.poller import BrokerPoller
 from celery_jobs.errors import Contention
+from celery_jobs.execution import django_connections
 from celery_jobs.execution.attempt import Attempt
 from celery_jobs.execution.decode import decode, refuse
 from celery_jobs.runtime import Broker, Runtime
@@ -84,6 +85,7 @@ class Inline:
                 self._strays.find_queues() if self._given is None else self._given
             )
             self._find_queues_at = time.monotonic() + FIND_QUEUES_SECONDS
+        self.claims.leases.last_tick = time.monotonic()
         attempt = self._next()
         self._strays.put_back()  # Not to keep them from their own workers while this job runs.
         if attempt is None:
@@ -106,6 +108,9 @@ class Inline:
         except Exception as error:
             refuse(attempt, error)
             return 0
+        attempt.alarms = "both"
+        # A caller of `process()` may hold a lock or a cursor on a connection that is sound.
+        django_connections.close(unusable_only=True)
         report = self._in_place.run(attempt)
         if report.traced:
             return sum(not one.stop for one in (attempt, *attempt.members))

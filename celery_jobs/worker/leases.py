@@ -1,20 +1,24 @@
 """Renews the leases of the jobs that this process has claimed.
 
 A thread does nothing else, because a job, a shutdown or a slow write can each stop the others.
+While the worker is stuck, only the jobs that have started are renewed, and others get the rest.
 """
 
 import logging
 import time
-from collections.abc import Container, Iterable
+from collections.abc import Callable, Container, Iterable
 
 from celery_jobs.errors import QueueUnavailable
 from celery_jobs.storage import Claim, Storage
 from celery_jobs.worker.health import StorageHealth
+from celery_jobs.worker.lease_process import LeaseProcess
 from celery_jobs.worker.ticker import Ticker
 
 logger = logging.getLogger(__name__)
 
 RETRY_SECONDS = 0.1
+#: A worker is stuck once its fetcher, which ticks each second, is half a lease later than this.
+STUCK_SECONDS = 1.0
 
 
 class LeaseKeeper:
@@ -25,6 +29,12 @@ class LeaseKeeper:
         self.seconds = seconds
         #: A claim stays here until its outcome is stored.
         self.held: set[Claim] = set()
+        #: When the worker last showed that it can start jobs, by the monotonic clock.
+        self.last_tick = time.monotonic()
+        #: Gives the claims whose jobs have yet to start.
+        self.unstarted: Callable[[], set[Claim]] = set
+        #: Set where a job could stop the thread.
+        self.process: LeaseProcess | None = None
         self._storage, self._health, self._unfinished = storage, health, unfinished
         self._lost: set[Claim] = set()
         self._renewed = time.monotonic()
@@ -38,6 +48,8 @@ class LeaseKeeper:
     def remove(self, claims: list[Claim]) -> None:
         self.held.difference_update(claims)
         self._lost.difference_update(claims)
+        if self.process:
+            self.process.remove(claims)
 
     def keep_renewing(self) -> None:
         """Start the thread, unless it runs already. Jobs that end at once never need it."""
@@ -52,14 +64,17 @@ class LeaseKeeper:
         wait = self._renewed + self.seconds / 4 - time.monotonic()
         if wait > 0 or not self.held:
             return max(wait, RETRY_SECONDS)
-        asked = time.monotonic()
+        asked, due = time.monotonic(), self.held.copy()
+        if asked - self.last_tick > STUCK_SECONDS + self.seconds / 2:
+            self._lost |= (unstarted := self.unstarted() & due)
+            due -= unstarted
         try:
             with self._health.contact():
-                lost = self._storage.renew(list(self.held), self.seconds)
+                lost = self._storage.renew(list(due), self.seconds) if due else []
         except QueueUnavailable:
             return RETRY_SECONDS
         self._renewed = asked
-        if running := [claim for claim in lost if claim in self._unfinished]:
+        if running := [one for one in lost if one in self._unfinished and one not in self._lost]:
             logger.warning(
                 "%d lease(s) ran out, and other workers may run those jobs", len(running)
             )

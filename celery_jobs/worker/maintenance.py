@@ -34,6 +34,8 @@ class Maintenance:
         self._interval = min(MAX_INTERVAL_SECONDS, lease / 4)
         self._reaper = Reaper(storage, lease)
         self._check = WaitQueueCheck(storage, tasks) if isinstance(storage, FullStorage) else None
+        #: A further chore. It may raise `QueueUnavailable`.
+        self.on_run: Callable[[], None] = lambda: None
         self._next_run = self._next_pruning = 0.0
         self._quick_until = -math.inf
         self._ticker = Ticker("jobs-maintenance", self._tick, lambda: True)
@@ -49,6 +51,7 @@ class Maintenance:
         if (now := time.monotonic()) < self._next_run:
             return
         self._next_run, claims = now + self._interval, self._claims()
+        self.on_run()
         with claims.health.contact():
             if self._heartbeat:
                 self._heartbeat.beat_if_due()

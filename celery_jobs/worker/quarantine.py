@@ -1,7 +1,7 @@
 """Keeps a job that kills workers from using up the attempts of one that only ran beside it."""
 
-import fcntl
 from typing import IO
+lazy import fcntl  # Only the fast pool shares a lock, and Windows has neither.
 
 from celery_jobs.execution.attempt import Attempt
 

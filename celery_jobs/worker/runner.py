@@ -8,6 +8,7 @@ from collections.abc import Iterable
 
 from celery_jobs import parsing
 from celery_jobs.errors import Contention, QueueUnavailable
+from celery_jobs.execution import django_connections
 from celery_jobs.runtime import Runtime
 from celery_jobs.worker.inline import Inline
 from celery_jobs.worker.poller import Poller
@@ -151,6 +152,7 @@ class Runner:
             )
             return None
         finally:
+            django_connections.close(unusable_only=False)
             with self._changed:
                 self._busy = False
                 self._changed.notify_all()

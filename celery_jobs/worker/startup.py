@@ -1,22 +1,25 @@
 """What a worker checks as it starts."""
 
 import logging
+import os
+import pickle
 from contextlib import suppress
 from typing import Any
+
+from celery.concurrency import prefork
 
 from celery_jobs.errors import ConfigurationError, QueueUnavailable
 from celery_jobs.job import Job
 from celery_jobs.runtime import Broker, Runtime
 from celery_jobs.storage import require_full
+from celery_jobs.storage.sqlite import SQLiteStorage
+from celery_jobs.worker.lease_process import LeaseProcess
+from celery_jobs.worker.pool.pool import Pool
 
 logger = logging.getLogger(__name__)
 
 RECHECK_SECONDS = 2.0
-_POOLS_WITHOUT_LIMITS = (
-    "celery.concurrency.solo",
-    "celery.concurrency.thread",
-    "celery.concurrency.eventlet",
-)
+_POOLS_WITHOUT_LIMITS = ("celery.concurrency.thread", "celery.concurrency.eventlet")
 
 
 def own_jobs(app: Any) -> list[Any]:
@@ -54,12 +57,30 @@ def warn_of_storage(runtime: Runtime, consumer: Any) -> None:
         consumer.timer.call_after(RECHECK_SECONDS, warn_of_storage, (runtime, consumer))
 
 
-def add_to_banner(runtime: Runtime, banner: str) -> str:
-    """Beside a stock broker, Celery's banner would not say where the jobs are."""
+def add_to_banner(runtime: Runtime, pool: str | None, banner: str) -> str:
+    """Celery's banner says neither why a pool was picked, nor where jobs are beside a broker."""
+    lines = [f"pool: {pool}"] if pool else []
     with suppress(ConfigurationError):
         if (path := runtime.storage_file) and str(path) not in banner:
-            return f"{banner}[jobs]\n  . storage: {path}\n"
-    return banner
+            lines.append(f"storage: {path}")
+    return banner + "[jobs]\n" * bool(lines) + "".join(f"  . {line}\n" for line in lines)
+
+
+def lease_process(runtime: Runtime, pool: Any) -> LeaseProcess | None:
+    """Start one if the pool runs jobs in this process, and another process could take them."""
+    storage = runtime.lasting_storage
+    is_private = isinstance(storage, SQLiteStorage) and storage.path is None
+    if isinstance(pool, prefork.TaskPool | Pool) or is_private or os.name != "posix":
+        return None
+    try:
+        return LeaseProcess(storage, runtime.settings.lease)
+    except (pickle.PicklingError, TypeError, OSError) as error:
+        logger.warning(
+            "On this pool, a job that holds the GIL for all of jobs_lease may run twice, since no "
+            "other process can be given the storage: %s",
+            error,
+        )
+        return None
 
 
 def warn_of_limits(app: Any, pool: Any) -> None:

@@ -1,15 +1,19 @@
 """The bootstep that gives a worker this library's consumer."""
 
+from functools import partial
 from typing import Any
 
 from celery import bootsteps, signals
+from celery.concurrency.prefork import TaskPool
 from kombu.utils.imports import symbol_by_name
 
 from celery_jobs.backend import FailedJobBackend
 from celery_jobs.errors import ConfigurationError
 from celery_jobs.runtime import current_app, find_runtime, runtime_of
-from celery_jobs.worker import request, startup
+from celery_jobs.worker import prefork, request, startup
 from celery_jobs.worker.consumer import Consumer
+from celery_jobs.worker.pool import choice
+from celery_jobs.worker.pool.pool import Pool
 
 
 @signals.worker_process_init.connect  # type: ignore[untyped-decorator]
@@ -26,6 +30,12 @@ def _warn_of_storage(sender: Any, **_: Any) -> None:
         startup.warn_of_storage(sender.runtime, sender)
 
 
+def _soft_shutdown(worker: Any) -> None:
+    """While the main process waits, the fast pool's children would go on claiming."""
+    worker.pool.close()
+    type(worker).wait_for_soft_shutdown(worker)
+
+
 class JobsStep(bootsteps.Step):  # type: ignore[misc]
     def __init__(self, worker: Any, **options: Any) -> None:
         super().__init__(worker, **options)
@@ -37,9 +47,14 @@ class JobsStep(bootsteps.Step):  # type: ignore[misc]
             )
         for task in runtime.tasks.values():  # Before the pool forks, and builds its tracers.
             request.prepare(task, runtime)
+        pool = choice.choose(worker, runtime)
+        if issubclass(worker.pool_cls, TaskPool):
+            worker.pool_cls = prefork.extended(worker.pool_cls)
+        if issubclass(worker.pool_cls, Pool):
+            worker.wait_for_soft_shutdown = partial(_soft_shutdown, worker)
         if banner := getattr(worker, "startup_info", None):  # An embedded worker has none.
             worker.startup_info = lambda *args, **kwargs: startup.add_to_banner(
-                runtime, banner(*args, **kwargs)
+                runtime, pool, banner(*args, **kwargs)
             )
         # Steps are made before the consumer is, and this keeps a project's own worker_consumer.
         base = symbol_by_name(worker.consumer_cls)

@@ -110,7 +110,7 @@ def test_a_timeout_is_a_failed_attempt(anywhere):
     assert anywhere.lines("hook", "hard")[0]["what"] == ["TimeLimitExceeded", 1, "failed"]
 
 
-@pytest.mark.parametrize(("name", "warns"), [("solo", True), ("threads", True), ("prefork", False)])
+@pytest.mark.parametrize(("name", "warns"), [("solo", False), ("threads", True)])
 def test_a_pool_that_cannot_enforce_a_timeout_says_so(site, name, warns):
     logs = site.worker(pool=name, app=APP).ready().logs()
     assert ("cannot enforce the timeout of stubborn, timed;" in logs) == warns

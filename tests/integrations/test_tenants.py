@@ -6,7 +6,7 @@ import pytest
 from tests.support.site import Site
 
 PROJECT = "tests.integrations.tenancy.project"
-STEPS = "unique on_success debounced bulk on_temporary_failure on_failure failed"
+STEPS = "unique on_success debounced bulk async child on_temporary_failure on_failure failed"
 
 
 @pytest.fixture

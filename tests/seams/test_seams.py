@@ -17,20 +17,21 @@ KEY_VALUE, REDIS = (
     "celery.backends.base:BaseKeyValueStoreBackend",
     "celery.backends.redis:RedisBackend",
 )
+BILLIARD = "billiard.pool:Pool"
 SERIALIZERS = "kombu.serialization:SerializerRegistry"
 SESSION, CANCEL_SCOPE = "sqlalchemy.orm:Session", "anyio._backends._asyncio:CancelScope"
 
-#: By name: the class, function or module that has it, and the modules that use it.
+#: By name: the classes, functions or modules that have it, and the modules that use it.
 SEAMS = {
     # Celery
     "__bound__": (TASK, "definition.class_form job definition.arguments.annotations"),
     "__header__": (APP, "definition.class_form definition.arguments.steps publish.template"),
-    "__trace__": ("celery.app.trace:fast_trace_task", "execution.ending"),
+    "__trace__": ("celery.app.trace:fast_trace_task", "execution.ending worker.consumer"),
     "_announce_revoked": ("celery.worker.request:Request", "worker.request"),
-    "_apply_result": ("celery.worker.request:Request", "worker.consumer"),
+    "_apply_result": ("celery.worker.request:Request", "worker.prefork"),
     "_backend": (APP, "installer"),
     "_backend_cache": (APP, "testing.fixture"),
-    "_cache": ("celery.backends.base:Backend", "backend.sealed_results"),
+    "_cache": (f"celery.backends.base:Backend {BILLIARD}", "backend.sealed_results worker.prefork"),
     "_call_task_errbacks": ("celery.backends.base:Backend", "backend"),
     "_chord_zset": (REDIS, "backend.sealed_chords"),
     "_decorated": (APP, "definition.class_form"),
@@ -40,19 +41,25 @@ SEAMS = {
     "_get_info": ("celery.concurrency.base:BasePool", "worker.pool.pool"),
     "_get_task_meta_for": (KEY_VALUE, "backend.sealed_results"),
     "_mget_to_results": (KEY_VALUE, "backend.sealed_results"),
-    "_pool": (APP, "testing.fixture"),
+    "_pool": (f"{APP} {BILLIARD}", "testing.fixture worker.prefork"),
     "_producer_pool": ("celery.app.amqp:AMQP", "testing.fixture"),
     "_restore_group": (KEY_VALUE, "backend.sealed_chords"),
-    "_state": ("celery.app.base", "definition.class_form"),
+    "_state": ("celery.app.base", "definition.class_form execution.task_stack"),
+    "_task_stack": ("celery._state", "execution.task_stack"),
     "_tasks": (APP, "publish.amqp"),
     "_to_keys": ("celery.utils.collections:ConfigurationView", "runtime"),
     "_unpack_chord_result": (REDIS, "backend.sealed_chords"),
-    "_write_to": ("celery.concurrency.asynpool:AsynPool", "worker.consumer"),
+    **dict.fromkeys(
+        ("_flush_writer", "_on_hard_timeout", "_write_to", "_writer"),
+        ("celery.concurrency.asynpool:AsynPool", "worker.prefork"),
+    ),
     # kombu, billiard and redis-py
     "_decoders": (SERIALIZERS, "codec"),
     "_encoders": (SERIALIZERS, "codec"),
     "_q_for_pri": ("kombu.transport.redis:Channel", "broker.backlog"),
-    "_accepted": ("billiard.pool:ApplyResult", "worker.consumer"),
+    "_accepted": ("billiard.pool:ApplyResult", "worker.prefork"),
+    "_do_exit": ("billiard.pool:Worker", "worker.prefork"),
+    "_config": ("billiard.process:BaseProcess", "worker.pool.child_main"),
     "_sock": ("redis.connection:AbstractConnection", "storage.redis.connection"),
     # The transactions that `after_commit` follows
     "_autobegin": ("sqlalchemy.engine:Connection", "integrations.sqlalchemy_core"),
@@ -70,7 +77,9 @@ SEAMS = {
     "_child_scopes": (CANCEL_SCOPE, "integrations.caller"),
     "_host_task": (CANCEL_SCOPE, "integrations.caller"),
     "_from_testcase": ("django.db.transaction:Atomic", "integrations.django"),
+    "_restore_context": ("asgiref.sync", "execution.awaiting"),
     # Python
+    "_set_running_loop": ("asyncio.events", "execution.loop"),
     "_name": ("typing:_SpecialForm", "definition.arguments.annotations"),
 }
 #: The package's own, those that Python documents, and text that only looks like a name.
@@ -91,7 +100,8 @@ NOT_SEAMS = {
 
 @pytest.mark.parametrize("name", SEAMS)
 def test_a_private_name_is_still_where_it_is_expected(name):
-    assert name in names_of(resolve_name(SEAMS[name][0]))
+    for owner in SEAMS[name][0].split():
+        assert name in names_of(resolve_name(owner))
 
 
 def test_no_other_private_name_is_used_and_none_elsewhere():

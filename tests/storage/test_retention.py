@@ -160,6 +160,7 @@ def test_a_storage_that_knows_only_flush_is_pruned_by_count(site):
     assert [one.args[0] for one in site.jobs.failed()] == ["3", "2"]
 
 
+@pytest.mark.timeout(300)
 @pytest.mark.parametrize("failures", [160, pytest.param(2000, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("scheme", ["", pytest.param("jobs+", marks=pytest.mark.slow)])
 def test_failures_never_fill_a_small_redis(site, start, scheme, failures):

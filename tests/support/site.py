@@ -89,17 +89,10 @@ class Site:
         pool = pool or self.pool
         if pool == "jobs":
             settings["worker_pool"] = "celery_jobs:Pool"
+        named = () if pool in ("jobs", "default") else ("-P", pool)
         return self.spawn(
             *("-m", "celery", "-A", app, "worker", "-n", f"w{len(self.processes)}@x"),
-            *(
-                "-P",
-                pool.replace("jobs", "prefork"),
-                "-c",
-                str(concurrency),
-                "--without-mingle",
-                "--without-gossip",
-                *options,
-            ),
+            *(*named, "-c", str(concurrency), "--without-mingle", "--without-gossip", *options),
             kind=Worker,
             **settings,
         )

@@ -206,3 +206,6 @@ def test_a_rate_limit_at_run_time_is_refused(site):
     site.worker(pool="jobs").ready()
     [reply] = site.app.control.rate_limit("plain", "1/s", reply=True, limit=1, timeout=10)
     assert "cannot honour the rate_limit" in reply["w0@x"]["error"]
+    assert "rate_limit" not in str(
+        site.app.control.inspect(limit=1, timeout=10).registered("rate_limit")
+    )

@@ -1,28 +1,21 @@
 """A child of the pool: it claims jobs for itself, and runs them through the usual steps."""
 
-import gc
+import logging
 import math
-import os
-import signal
-import sys
-import threading
 import time
 from collections import Counter
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
+from billiard.common import terminate_handler_fired
 from billiard.compat import mem_rss
-from billiard.pool import EX_RECYCLE
-from celery.concurrency.prefork import process_destructor, process_initializer
-from celery.exceptions import SoftTimeLimitExceeded, WorkerLostError
+from billiard.pool import EX_RECYCLE, MAXMEM_USED_FMT
 from celery.worker import state
 
-from celery_jobs import attempt_errors
-from celery_jobs.definition.retries import is_job
 from celery_jobs.errors import QueueUnavailable
+from celery_jobs.execution import greenlets, time_limits
 from celery_jobs.execution.attempt import Attempt
 from celery_jobs.execution.decode import refuse
 from celery_jobs.runtime import Runtime
@@ -35,9 +28,15 @@ from celery_jobs.worker.fetcher import Budget, Fetcher
 from celery_jobs.worker.in_place import InPlace
 from celery_jobs.worker.outcome_buffer import Finished
 from celery_jobs.worker.poller import Poller
-from celery_jobs.worker.pool.slots import SLOTS, SlotTable
+from celery_jobs.worker.pool.async_jobs import AsyncJobs
+from celery_jobs.worker.pool.blame import runs_alone
+from celery_jobs.worker.pool.slots import AWAITING, SLOTS, SlotTable
 from celery_jobs.worker.quarantine import Quarantine
 
+logger = logging.getLogger(__name__)
+
+#: While one job has blocked the event loop for this long, the child takes no other.
+BLOCKED_SECONDS = 0.1
 REPORT_SECONDS = 0.2
 
 
@@ -76,8 +75,16 @@ class SharedClaims(Claims):
 
 
 class Child(Budget):
-    def __init__(self, runtime: Runtime, consumer: Any, slots: SlotTable, pipe: Any) -> None:
+    def __init__(
+        self,
+        runtime: Runtime,
+        consumer: Any,
+        slots: SlotTable,
+        pipe: Any,
+        exit: Callable[[int], NoReturn],
+    ) -> None:
         self._runtime, self._consumer, self._slots, self._pipe = runtime, consumer, slots, pipe
+        self._exit = exit
         self._claims = claims = SharedClaims(runtime.lasting_storage, runtime.settings)
         claims.slots = slots
         self._poller = Poller(claims.storage, claims.health)
@@ -92,14 +99,13 @@ class Child(Budget):
         self._batch_size, self._started = BatchSize(), 0
         #: The slot of the sync job that runs, or ran last.
         self._slot = -1
-        #: Async jobs wait on these threads. `_awaiting` has their slots.
-        self._threads: ThreadPoolExecutor | None = None
-        self._awaiting: set[int] = set()
+        self._async_jobs: AsyncJobs | None = None
+        #: Those of `_async_jobs`, each with its slot.
+        self._awaiting: dict[Attempt, int] = {}
         #: Whether it takes no job until those have ended, because one has to run alone.
         self._is_clearing = False
         self._counts: Counter[str] = Counter()
         self._reported = self.next_tick = 0.0
-        self._main_thread = threading.get_ident()
         self.exit_code: int | None = None
 
     # The loop
@@ -107,12 +113,10 @@ class Child(Budget):
     def serve(self) -> int:
         self._poller.listen(self._pipe.fileno(), self._read_orders)
         self._read_orders()
-        while self.exit_code is None:
+        while self.exit_code is None or self._awaiting:
             self._poller.wait(REPORT_SECONDS if self._counts else 1.0)
             if self._counts and time.monotonic() - self._reported > REPORT_SECONDS:
                 self._report()
-        if self._threads:
-            self._threads.shutdown()
         self._report()
         with suppress(QueueUnavailable):  # The main process then stores what the table shows.
             self._claims.close()
@@ -123,7 +127,12 @@ class Child(Budget):
         delivered = self._fetcher.tick(notified, is_poll)
         self._quarantine.release_finished()
         self.next_tick = 0.0 if delivered else self._fetcher.next_tick
-        return delivered or self.exit_code is not None
+        return delivered or (self.exit_code is not None and not self._awaiting)
+
+    def stop(self) -> None:
+        """Take no more jobs, and exit once those that are running have ended."""
+        self.exit_code = self.exit_code or 0
+        self._poller.wake()
 
     def _report(self) -> None:
         counts, self._counts, self._reported = self._counts, Counter(), time.monotonic()
@@ -134,8 +143,8 @@ class Child(Budget):
         try:
             while self._pipe.poll():
                 self._obey(self._pipe.recv())
-        except EOFError, OSError:
-            self.exit_code = 0
+        except EOFError, OSError:  # The main process has died.
+            self._exit(1)
 
     def _obey(self, orders: Orders) -> None:
         self._fetcher.set_queues(orders.queues)
@@ -149,7 +158,7 @@ class Child(Budget):
                 else None
             )
         if orders.stop:
-            self.exit_code = 0
+            self.stop()
 
     # Its budget
 
@@ -165,10 +174,11 @@ class Child(Budget):
 
     def _async_room(self) -> int:
         most = self._runtime.settings.async_concurrency
-        return 0 if self._is_clearing else most - len(self._awaiting)
+        is_held_up = self._is_clearing or self._slots.loop.blocker(BLOCKED_SECONDS)
+        return 0 if is_held_up else most - len(self._awaiting)
 
     def is_hungry(self) -> bool:
-        return threading.get_ident() != self._main_thread  # The loop ticks after each delivery.
+        return False  # The loop ticks after each delivery, and each async job wakes it as it ends.
 
     def note_claim(self, jobs: list[Record]) -> None:
         self._batch_size.restart(self._started)
@@ -179,7 +189,7 @@ class Child(Budget):
         claim = record.claim
         slot = self._slots.slots[claim]
         if self._awaiting:
-            self._is_clearing |= _runs_alone(self._runtime.tasks.get(record.name), record)
+            self._is_clearing |= runs_alone(self._runtime.tasks.get(record.name), record)
         if self.exit_code is not None or (self._awaiting and self._async_room() <= 0):
             self._claims.give_back(record)
             self._fetcher.may_have_jobs = True
@@ -214,62 +224,57 @@ class Child(Budget):
     def _start(self, attempt: Attempt, record: Record, slot: int) -> None:
         self._counts[record.name] += 1
         self._jobs_left -= 1
-        if attempt.is_job and attempt.task.is_async and not _runs_alone(attempt.task, record):
-            most = self._runtime.settings.async_concurrency
-            self._threads = self._threads or ThreadPoolExecutor(most)
-            self._awaiting.add(slot)
-            self._threads.submit(self._run_on_a_thread, attempt, slot)
+        if not (attempt.is_job and attempt.task.is_async) or runs_alone(attempt.task, record):
+            self._slot, attempt.alarms = slot, "soft"
+            try:
+                self._run(attempt, slot)
+            except SystemExit, KeyboardInterrupt:
+                self.exit_code = 1
+        elif self._slots.queue(slot):
+            self._hand_to_loop(attempt, slot)
         else:
-            self._slot = slot
-            self._run(attempt, slot)
-        if self._jobs_left <= 0 or (self._max_kilobytes and mem_rss() > self._max_kilobytes):
+            self._exit(1)
+        if self._jobs_left <= 0:
+            self.exit_code = EX_RECYCLE
+        elif self._max_kilobytes and (used := mem_rss()) > self._max_kilobytes:
+            logger.warning("%s", MAXMEM_USED_FMT.format(used, self._max_kilobytes))
             self.exit_code = EX_RECYCLE
 
-    def _run_on_a_thread(self, attempt: Attempt, slot: int) -> None:
-        try:
-            self._run(attempt, slot)
-        finally:
-            self._awaiting.discard(slot)
-            self._poller.wake()
+    def _hand_to_loop(self, attempt: Attempt, slot: int) -> None:
+        if self._async_jobs is None:
+            self._async_jobs = AsyncJobs(
+                self._runtime, self._slots.loop, self._run_async, self._poller.wake
+            )
+            self._awaiting = self._async_jobs.attempts
+        self._async_jobs.add(attempt, slot)
+
+    def _run_async(self, attempt: Attempt, slot: int) -> None:
+        if self._slots.start(slot, AWAITING):
+            with suppress(SystemExit, KeyboardInterrupt):  # On record as this job's crash.
+                self._run(attempt, slot)
+            return
+        self._claims.forget(attempt.claim)
+        for member in attempt.members:
+            assert member.record
+            self._claims.give_back(member.record)
+        attempt.is_finished = self._fetcher.may_have_jobs = True
 
     def _run(self, attempt: Attempt, slot: int) -> None:
-        try:
-            self._in_place.run(attempt, partial(self._end, slot))
-        except SystemExit, KeyboardInterrupt:
-            self.exit_code = 1
+        self._in_place.run(attempt, partial(self._end, slot))
         if attempt.rules:  # Other jobs may be waiting for what it holds.
-            self._claims.try_flush()
+            greenlets.off_loop(self._claims.try_flush)
 
     def _end(self, slot: int) -> None:
-        if not self._slots.end(slot):
-            os._exit(1)  # The main process has ended this job, and its signal is on the way.
+        """If a signal has stopped the job, or is about to, its outcome is the main process's."""
+        if (slot == self._slot and terminate_handler_fired()) or not self._slots.end(slot):
+            self._exit(1)
 
     def on_soft_limit(self, number: int, frame: Any) -> None:
-        if self._slots.is_overdue(self._slot):  # Or the job ended as the signal was sent.
-            raise SoftTimeLimitExceeded
-
-
-def _runs_alone(task: Any, record: Record) -> bool:
-    """True if a neighbour's crash could use up this job's last attempt.
-
-    One that has been through no crash is left to fail on its last attempt beside others, or a
-    service that is down would have every job run alone.
-    """
-    if not is_job(task):
-        return task is not None and not task.acks_late
-    if task.retry_rule.allows_after(record.attempts + 1):
-        return False
-    last_error = attempt_errors.last(record.errors)
-    return not record.attempts or WorkerLostError.__name__ in last_error[:40]
-
-
-def main(runtime: Runtime, consumer: Any, slots: SlotTable, pipe: Any) -> None:
-    process_initializer(runtime.app, consumer.hostname)
-    for number in (signal.SIGQUIT, signal.SIGTERM):
-        signal.signal(number, signal.SIG_DFL)
-    gc.freeze()  # Each full collection would walk all of the app that it was forked with.
-    child = Child(runtime, consumer, slots, pipe)
-    signal.signal(signal.SIGUSR1, child.on_soft_limit)
-    code = child.serve()
-    process_destructor(os.getpid(), code)
-    sys.exit(code)
+        overdue = set(self._slots.take_overdue())
+        for attempt, slot in self._awaiting.copy().items():
+            if slot in overdue:
+                overdue.remove(slot)
+                if time_out := attempt.time_out:
+                    time_out()
+        if self._slot in overdue:
+            time_limits.interrupt_current()

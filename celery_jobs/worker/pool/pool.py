@@ -9,40 +9,45 @@ from contextlib import suppress
 from itertools import count, islice
 from typing import Any
 
+from billiard.common import TERM_SIGNAL, human_status
 from billiard.pool import EX_RECYCLE
 from celery import signals
 from celery.concurrency.base import BasePool
 from celery.worker import state
 
 from celery_jobs.errors import ConfigurationError, QueueUnavailable
-from celery_jobs.runtime import Broker, runtime_of
-from celery_jobs.storage import FullStorage
+from celery_jobs.runtime import runtime_of
+from celery_jobs.worker import shutdown
 from celery_jobs.worker.claims import Claims
 from celery_jobs.worker.completer import Completer
 from celery_jobs.worker.fetcher import Budget
+from celery_jobs.worker.leases import RETRY_SECONDS
 from celery_jobs.worker.poller import Poller
 from celery_jobs.worker.pool.autoscale import Autoscaling
 from celery_jobs.worker.pool.child import Orders
-from celery_jobs.worker.pool.child_process import ChildProcess
+from celery_jobs.worker.pool.child_process import KILL_SECONDS, ChildProcess
 from celery_jobs.worker.request import is_cold_shutdown
+from celery_jobs.worker.ticker import Ticker
 
 logger = logging.getLogger(__name__)
 
 #: Between two looks at the children: while a job runs, soon after, and once all is quiet.
 BUSY_TICK_SECONDS, ALERT_TICK_SECONDS, IDLE_TICK_SECONDS = 0.02, 0.04, 0.12
 ALERT_SECONDS = 1.0
-DEFAULT_STRATEGY = "celery.worker.strategy:default"
+
+
+def rate_limited(app: Any) -> list[str]:
+    return [task.name for task in app.tasks.values() if task.rate_limit]
 
 
 class Pool(BasePool):  # type: ignore[misc]
-    """Set `worker_pool = "celery_jobs:Pool"`. It needs a `jobs+…://` broker."""
+    """The fast pool, in which each child claims for itself. It needs a `jobs+…://` broker."""
 
     limit: int
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._runtime = runtime = runtime_of(self.app)
-        self._refuse_what_it_cannot_honour()
         self._claims = Claims(runtime.lasting_storage, runtime.settings)
         self._completer = Completer(runtime, self._claims)
         self._autoscaling = Autoscaling(self._claims)
@@ -51,43 +56,18 @@ class Pool(BasePool):  # type: ignore[misc]
         self._consumer: Any = None
         self._children: list[ChildProcess] = []
         self._revoked: set[str] = set()
-        self._clock = -1
+        self._clock, self._patience = -1, math.inf
         self._alert_until = 0.0
         self._is_supervising = False
-
-    def _refuse_what_it_cannot_honour(self) -> None:
-        app, runtime = self.app, self._runtime
-        own_strategy = [
-            task.name for task in app.tasks.values() if task.Strategy != DEFAULT_STRATEGY
-        ]
-        fanout = [
-            q.alias or q.name
-            for q in app.amqp.queues.consume_from.values()
-            if q.exchange and q.exchange.type == "fanout" and q.auto_delete
-        ]
-        if runtime.broker is not Broker.STORAGE:
-            problem = "a stock broker, as its children claim straight from the storage"
-        elif not isinstance(runtime.lasting_storage, FullStorage):
-            problem = "a storage that has only the core interface"
-        elif not self.forking_enable or self.options.get("threads"):
-            problem = "a system or a setting (spawn, gevent) that rules out fork and the event loop"
-        elif own_strategy:
-            problem = f"the Strategy of {', '.join(own_strategy)}"
-        elif fanout:
-            problem = f"the broadcast queue {', '.join(fanout)}"
-        else:
-            return
-        raise ConfigurationError(
-            f"celery_jobs:Pool cannot work with {problem}; use the prefork pool"
-        )
+        self._renewer = Ticker("jobs-leases", self._renew, lambda: True)
 
     def check_rate_limits(self, app: Any, disabled: bool) -> None:
-        if not disabled and (
-            names := [task.name for task in app.tasks.values() if task.rate_limit]
-        ):
+        if not disabled and (names := rate_limited(app)):
+            for name in names:  # Celery's command has set it already.
+                app.tasks[name].rate_limit = None
             raise ConfigurationError(
                 f"celery_jobs:Pool cannot honour the rate_limit of {', '.join(names)}; use a Job's "
-                "throttle, or the prefork pool"
+                "throttle, or start the worker with -P prefork"
             )
 
     def take_over(self, consumer: Any, poller: Poller) -> None:
@@ -95,6 +75,18 @@ class Pool(BasePool):  # type: ignore[misc]
         self._consumer, consumer.fetcher.budget = consumer, Budget()
         poller.sources.append(self)
         poller.on_command = self._catch_up
+        self._renewer.start(0.0)
+
+    def _renew(self) -> float:
+        """A child renews its leases too, but cannot while a job's C code holds the GIL."""
+        claims = self._claims
+        if started := [claim for child in list(self._children) for claim in child.started_claims()]:
+            try:
+                with claims.health.contact():
+                    claims.storage.renew(started, claims.leases.seconds)
+            except QueueUnavailable:
+                return RETRY_SECONDS
+        return claims.leases.seconds / 4
 
     # Supervision
 
@@ -118,7 +110,7 @@ class Pool(BasePool):  # type: ignore[misc]
         self._is_supervising = True
         try:
             busy = sum([self._look_after(child) for child in list(self._children)])
-            if self.active and state.should_stop is None and state.should_terminate is None:
+            if self.active and not shutdown.has_begun():
                 self._pass_on_revokes()
                 self._keep_numbers()
                 orders = self._orders()
@@ -136,9 +128,9 @@ class Pool(BasePool):  # type: ignore[misc]
             for child in () if self._claims.health.is_down else list(self._children):
                 if child.process.is_alive():
                     child.give_back(math.inf)  # Or a claimed job could start after this look.
-                    child.supervise(slow_after=0.0)
+                    child.supervise(at_once=True)
 
-    def _look_after(self, child: ChildProcess, is_blameless: bool = False) -> bool:
+    def _look_after(self, child: ChildProcess) -> bool:
         """Return whether the child is busy."""
         if counts := child.read_counts():
             state.total_count.update(counts)
@@ -149,9 +141,12 @@ class Pool(BasePool):  # type: ignore[misc]
             if process.is_alive():
                 return child.supervise()
             if not self._claims.health.is_down:
-                if process.exitcode not in (0, EX_RECYCLE) and not is_blameless:
-                    logger.error("Process %r exited with %s", process.name, process.exitcode)
-                child.recover(is_blameless)
+                if process.exitcode not in (0, EX_RECYCLE) and not child.was_terminated:
+                    status = human_status(process.exitcode)
+                    logger.error(
+                        "Process %r pid:%r exited with %r", process.name, process.pid, status
+                    )
+                child.recover()
                 # A cold shutdown's signal handler may have come in between, and done the same.
                 self._children = [other for other in self._children if other is not child]
         return False
@@ -165,8 +160,17 @@ class Pool(BasePool):  # type: ignore[misc]
         for index in islice(free, max(0, self.limit - len(working))):
             signals.worker_before_create_process.send(sender=self)
             self._children.append(
-                ChildProcess(self._runtime, self._consumer, self._claims, self._completer, index)
+                ChildProcess(
+                    self._runtime,
+                    self._consumer,
+                    self._claims,
+                    self._completer,
+                    index,
+                    self._patience,
+                )
             )
+        # As under prefork, only the first children may take as long as they like to start.
+        self._patience = self.app.conf.worker_proc_alive_timeout or math.inf
 
     def _orders(self) -> Orders:
         eventer = self._consumer.event_dispatcher
@@ -184,10 +188,14 @@ class Pool(BasePool):  # type: ignore[misc]
 
     # What Celery asks of a pool
 
+    def on_apply(self, *args: Any, **kwargs: Any) -> None:
+        """Only a broadcast comes here, from a queue that was added after the start."""
+        logger.error("celery_jobs:Pool cannot run a broadcast task; use -P prefork")
+
     def terminate_job(self, pid: int, signal: int | None = None) -> None:
         for child in self._children:
             if child.process.pid == pid:
-                child.terminate(signal or 15)
+                child.terminate(signal or TERM_SIGNAL)
 
     def grow(self, n: int = 1) -> None:
         self.limit += n
@@ -211,17 +219,22 @@ class Pool(BasePool):  # type: ignore[misc]
         while any(child.process.is_alive() for child in self._children):
             self._supervise()
             time.sleep(BUSY_TICK_SECONDS)
-        self._finish(is_blameless=False)
+        self._finish()
 
     def on_terminate(self) -> None:
+        deadline = time.monotonic() + KILL_SECONDS
         for child in self._children:
+            child.terminate(TERM_SIGNAL)
+        for child in self._children:
+            child.process.join(max(0.001, deadline - time.monotonic()))
             child.signal(signal.SIGKILL)
             child.process.join(5)
-        self._finish(is_blameless=True)
+        self._finish()
 
-    def _finish(self, is_blameless: bool) -> None:
+    def _finish(self) -> None:
+        self._renewer.stop()
         for child in list(self._children):
-            self._look_after(child, is_blameless)
+            self._look_after(child)
         with suppress(QueueUnavailable):
             self._claims.close()
 
@@ -230,5 +243,7 @@ class Pool(BasePool):  # type: ignore[misc]
             **super()._get_info(),
             "processes": [child.process.pid for child in self._children],
             "max-tasks-per-child": self.options.get("maxtasksperchild") or "N/A",
+            "put-guarded-by-semaphore": False,
+            "writes": "N/A",
             "timeouts": (self.options.get("soft_timeout") or 0, self.options.get("timeout") or 0),
         }

@@ -15,6 +15,7 @@ from typing import NamedTuple
 import msgspec
 
 from celery_jobs.errors import ConfigurationError
+from celery_jobs.execution.loop_activity import LoopActivity
 from celery_jobs.storage import Claim, Outcome
 
 FREE = 0
@@ -30,13 +31,15 @@ FINISHED = 5
 TAKEN = 6
 #: The main process is about to kill the child over it.
 KILLED = 7
+#: It is running as one of many on the event loop.
+AWAITING = 8
 
 SLOTS = 32_768
 TOKEN_BYTES = 40
 OUTCOME_BYTES = 4 * 1024 * 1024
 #: The claim's key, the slot of the bulk call that it is a member of, and its token.
 _CLAIM = struct.Struct(f"qq{TOKEN_BYTES}p")
-_USED, _OVERDUE = range(2)
+_USED, _IS_UP, _IS_ORDERED = range(3)
 
 _encode, _decode = msgspec.msgpack.encode, msgspec.msgpack.Decoder(Outcome).decode
 
@@ -54,6 +57,12 @@ def _shared(size: int, kind: str) -> memoryview[int]:
     return memoryview(mmap.mmap(-1, size * 8)).cast(kind)  # type: ignore[call-overload, no-any-return]
 
 
+def _positions(data: bytes, byte: int) -> Iterator[int]:
+    at = -1
+    while (at := data.find(byte, at + 1)) >= 0:
+        yield at
+
+
 class SlotTable:
     """A lock guards the main process's moves, to TAKEN and KILLED, against the child's own."""
 
@@ -64,15 +73,31 @@ class SlotTable:
         #: The outcomes, one after the other, and where each slot's begins and ends.
         self._outcomes = mmap.mmap(-1, OUTCOME_BYTES)
         self._outcome_starts, self._outcome_ends = _shared(SLOTS, "q"), _shared(SLOTS, "q")
-        #: The slots used so far, and the slot whose soft time limit has passed, plus one.
-        self._numbers = _shared(2, "q")
+        #: The slots used so far, and the flags behind `is_up` and `is_ordered_to_exit`.
+        self._numbers = _shared(3, "q")
+        #: 1 for each slot whose soft time limit has passed, until the child has acted on it.
+        self._overdue = mmap.mmap(-1, SLOTS)
+        self.loop = LoopActivity()
         lock = multiprocessing.get_context("fork").Lock()
         self._acquire, self._release = lock.acquire, lock.release
         self._free: list[int] = []
         self._next_outcome = 0
         self.slots: dict[Claim, int] = {}
 
+    @property
+    def is_up(self) -> bool:
+        """Whether the child has got through `worker_process_init`."""
+        return bool(self._numbers[_IS_UP])
+
+    @property
+    def is_ordered_to_exit(self) -> bool:
+        """Whether a TERM comes from the main process, and is to stop the running job."""
+        return bool(self._numbers[_IS_ORDERED])
+
     # In the child
+
+    def mark_up(self) -> None:
+        self._numbers[_IS_UP] = True
 
     def add(self, claims: Iterable[Claim], leader: int) -> None:
         """`leader` is the slot of the bulk call that they are claimed for, or -1."""
@@ -93,9 +118,14 @@ class SlotTable:
         self._numbers[_USED] = slot + 1
         return slot
 
-    def start(self, slot: int) -> bool:
+    def start(self, slot: int, status: int = RUNNING) -> bool:
         """False if the main process has given the job back."""
-        return self._advance(slot, RUNNING, unless=TAKEN)
+        self._overdue[slot] = False
+        return self._advance(slot, status, unless=TAKEN)
+
+    def queue(self, slot: int) -> bool:
+        """The job is to wait for the event loop, and may be given back. False as for `end`."""
+        return self._advance(slot, CLAIMED, unless=KILLED)
 
     def join(self, claim: Claim, leader: int) -> bool:
         """Make the job a member of a bulk call. False as for `start`."""
@@ -125,7 +155,7 @@ class SlotTable:
         data = _encode(outcome)
         self._acquire()
         try:
-            if self._next_outcome + len(data) > OUTCOME_BYTES // 16 and not self._has_finished():
+            if self._next_outcome + len(data) > OUTCOME_BYTES // 16 and not self.has(FINISHED):
                 self._next_outcome = 0
             start, end = self._next_outcome, self._next_outcome + len(data)
             if end > OUTCOME_BYTES:
@@ -137,8 +167,8 @@ class SlotTable:
         finally:
             self._release()
 
-    def _has_finished(self) -> bool:
-        return self._status.find(bytes([FINISHED]), 0, self._numbers[_USED]) >= 0
+    def has(self, status: int) -> bool:
+        return self._status.find(bytes([status]), 0, self._numbers[_USED]) >= 0
 
     def remove(self, claims: list[Claim]) -> None:
         for claim in claims:
@@ -146,20 +176,21 @@ class SlotTable:
                 self._status[slot] = FREE
                 self._free.append(slot)
 
-    def is_overdue(self, slot: int) -> bool:
-        return self._numbers[_OVERDUE] == slot + 1 and self._status[slot] in (RUNNING, KILLED)
+    def take_overdue(self) -> list[int]:
+        """The slots that have been marked since the last call, and whose jobs still run."""
+        marked = list(_positions(self._overdue[: self._numbers[_USED]], True))
+        for slot in marked:
+            self._overdue[slot] = False
+        return [slot for slot in marked if self._status[slot] in (RUNNING, AWAITING, KILLED)]
 
     # In the main process
 
     def entries(self, *statuses: int) -> list[Entry]:
         """Read without the lock, so an entry may be out of date, or torn. `move` finds out."""
-        found, used = [], self._status[: self._numbers[_USED]]
-        for status in statuses:
-            slot = used.find(status)
-            while slot >= 0:
-                found.append(self._entry(slot, status))
-                slot = used.find(status, slot + 1)
-        return found
+        used = self._status[: self._numbers[_USED]]
+        return [
+            self._entry(slot, status) for status in statuses for slot in _positions(used, status)
+        ]
 
     def _entry(self, slot: int, status: int) -> Entry:
         key, leader, token = _CLAIM.unpack_from(self._claims, slot * _CLAIM.size)
@@ -185,7 +216,10 @@ class SlotTable:
         return [one for one in entries if self._entry(one.slot, self._status[one.slot]) == one]
 
     def mark_overdue(self, slot: int) -> None:
-        self._numbers[_OVERDUE] = slot + 1
+        self._overdue[slot] = True
+
+    def order_exit(self) -> None:
+        self._numbers[_IS_ORDERED] = True
 
     @contextmanager
     def _try_lock(self) -> Iterator[bool]:

@@ -1,9 +1,11 @@
 """The Celery app and its Jobs. Run as a script, it dispatches each Job once for each tenant."""
 
+import asyncio
 import json
 import os
 
 import django
+from asgiref.sync import sync_to_async
 from django.conf import settings
 from django.db import connection
 
@@ -63,6 +65,22 @@ class Bulk(Job):
         note("bulk", " ".join(set(payloads.values())))
 
 
+class Awaiting(Job):
+    name = "tenancy.awaiting"
+
+    async def handle(self, sender):
+        await asyncio.sleep(0.1)
+        await sync_to_async(note)("async", sender)
+        Child.delay(sender)
+
+
+class Child(Job):
+    name = "tenancy.child"
+
+    def handle(self, sender):
+        note("child", sender)
+
+
 class Failing(Job):
     name = "tenancy.failing"
     max_attempts = 2
@@ -83,7 +101,7 @@ if __name__ == "__main__":
     for name in ("north", "south"):
         connection.cursor().execute(f"CREATE SCHEMA {name}")
         get_tenant_model().objects.bulk_create([get_tenant_model()(schema_name=name)])
-    for job in (Unique, Unique, Debounced, Debounced, Bulk, Bulk, Failing):
+    for job in (Unique, Unique, Debounced, Debounced, Bulk, Bulk, Awaiting, Failing):
         for name in ("north", "south"):
             with schema_context(name):
                 job.delay(name)
