@@ -17,14 +17,15 @@ RECOVERY_SECONDS = LEASE + 5
 RECONNECT_SECONDS = 15
 #: Faults that may repeat the jobs of the worker that they hit. No fault but these and the next
 #: explains a repeat: not a stalled or full server, a deploy, or a user's transaction.
-WORKER_CRASHES = ("kill_child", "kill_worker", "freeze_worker")
+WORKER_CRASHES = ("kill_child", "kill_worker", "freeze_worker", "deploy_with_kill")
 #: Faults after which a server may have lost its last writes.
 DATA_LOSSES = ("fail_over", "crash_master", "fill_disk")
 #: Faults that may lose a write or its reply, and so repeat a job of any worker.
-SERVER_CRASHES = (*DATA_LOSSES, "restart_server", "cut_connections")
+SERVER_CRASHES = (*DATA_LOSSES, "restart_server", "cut_connections", "deploy_while_reconnecting")
 #: Faults that rightly put off taking over a dead worker's jobs.
 DELAYS = (
     *SERVER_CRASHES,
+    "deploy_with_kill",
     *("kill_worker", "freeze_worker", "jump_clock", "freeze_server", "stall_server", "fill_redis"),
 )
 #: What may be added between the middle third of a soak and the last. The storage rightly keeps
@@ -91,6 +92,7 @@ def violations(log, faults, failed, leftovers):
     yield from _wrong_endings(log, faults, failed)
     yield from (("stuck", thing) for thing in leftovers)
     yield from _wrong_repeats(log, faults)
+    yield from _harmed_by_deploys(log, faults)
     recoveries = list(log.recoveries(faults))
     if not recoveries and sum(fault.kind == "kill_worker" for fault in faults) >= 5:
         yield "no recovery", "No killed worker was running a job, so nothing was shown"
@@ -150,6 +152,14 @@ def _wrong_repeats(log, faults):
                 yield "stored twice", f"{label} {first} {second}"
         elif not any(_explains(fault, first, second) for fault in faults):
             yield "repeated", f"{label} {first} {second}"
+
+
+def _harmed_by_deploys(log, faults):
+    """Where there were only deploys: none spends an attempt, or repeats a job that had time to end."""
+    if faults and {fault.kind for fault in faults} <= {"deploy", "deploy_with_kill"}:
+        for label, first, second in log.repeats():
+            if second.attempt > first.attempt or not label.startswith("lasting"):
+                yield "harmed by a deploy", f"{label} {first} {second}"
 
 
 def _explains(fault, first, second):

@@ -16,6 +16,7 @@ from tests.faults.load import Debounced, Distinct, Doomed, Limited, Returning, S
 
 #: Over twice the default `jobs_dispatch_timeout`, so that a request and its retry both time out.
 STALL_SECONDS = 13
+GRACE_SECONDS = 2
 REDIS_ROOM_BYTES = 16 * 2**20
 
 # Processes
@@ -45,14 +46,39 @@ def kill_sender(fleet, worker):
     fleet.start_sender()
 
 
-def deploy(fleet, worker):
+def _await_exit(fleet, worker):
     try:
-        worker.stop()
+        worker.popen.wait(30)
     except subprocess.TimeoutExpired:
         worker.popen.send_signal(signal.SIGUSR1)  # Celery prints its threads' stacks.
         time.sleep(1)
-        fleet.hung.append(worker.logs()[-6000:])
+        fleet.hung.append(worker.logs()[-12000:])
         worker.kill()
+
+
+def deploy(fleet, worker):
+    """TERM to the main process, as from Kubernetes, or to all, as from systemd and Heroku."""
+    fleet.rng.choice([worker.popen.send_signal, worker.send])(signal.SIGTERM)
+    _await_exit(fleet, worker)
+
+
+def deploy_while_reconnecting(fleet, worker):
+    fleet.rng.choice([cut_connections, restart_server])(fleet, worker)
+    time.sleep(fleet.rng.choice([0, 0.05, 1]) * fleet.rng.random())
+    deploy(fleet, worker)
+
+
+def deploy_with_kill(fleet, worker):
+    """TERM to every process, a grace period that some jobs outlast, and KILL."""
+    labels = [fleet.label("lasting", n) for n in range(2)]
+    with suppress(QueueUnavailable):
+        for job, label in zip((Simple, load.Awaiting), labels, strict=True):
+            fleet.send(job, label, seconds=3 * GRACE_SECONDS)
+        fleet.wait_for("start", labels, seconds=1)
+    worker.send(signal.SIGTERM)
+    with suppress(subprocess.TimeoutExpired):
+        worker.popen.wait(GRACE_SECONDS)
+    worker.kill()
 
 
 def rotate_key(fleet, worker):
@@ -241,6 +267,7 @@ def applicable(fleet):
     """The faults that can hit this fleet, each as often as it should happen."""
     kinds = [kill_child] * 4 + [kill_worker] * 3 + [kill_sender, deploy, rotate_key, jump_clock]
     kinds += [freeze_worker, freeze_server, stall_server, refuse_writes, drop_wake_ups, reuse_ids]
+    kinds += [deploy_with_kill] + [deploy_while_reconnecting] * bool(fleet.server)
     kinds += [fill_disk] * fleet.disk.can_fill
     kinds += [restart_server, cut_connections, cut_connections] * bool(fleet.server)
     kinds += [fail_over, crash_master, fill_redis] * ("redis" in fleet.name)

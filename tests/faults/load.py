@@ -1,5 +1,6 @@
 """The mixed load. Senders and jobs write what they do to a log that the library never sees."""
 
+import asyncio
 import os
 import random
 import sys
@@ -46,6 +47,15 @@ class Simple(Job):
         if seconds:
             time.sleep(seconds)
         write("end", label, attempt)
+
+
+class Awaiting(Simple):
+    name = "awaiting"
+
+    async def handle(self, label, key=0, seconds=0.05):
+        write("start", label, self.request.retries)
+        await asyncio.sleep(seconds)
+        write("end", label, self.request.retries)
 
 
 class Doomed(Simple):
@@ -131,7 +141,13 @@ def send_one(kind, stem, rng):
     if kind == "slow":
         dispatch(Simple.s(label, seconds=0.5), priority=9)
         return [label]
-    job = {"doomed": Doomed, "once": Single, "unique": Distinct, "limited": Limited}
+    job = {
+        "doomed": Doomed,
+        "once": Single,
+        "unique": Distinct,
+        "limited": Limited,
+        "async": Awaiting,
+    }
     delay = rng.uniform(0.1, 2) if kind == "delayed" else None
     priority = rng.choice([0, 0, 0, 5])
     result = dispatch(job.get(kind, Simple).s(label, key), delay=delay, priority=priority)
@@ -140,7 +156,7 @@ def send_one(kind, stem, rng):
 
 WEIGHTS = {"simple": 30, "bulk": 10, "retried": 10, "delayed": 10, "chain": 16, "once": 6}
 WEIGHTS |= {"unique": 6, "limited": 6, "chord": 4, "linked": 4, "debounced": 2, "batch": 2}
-WEIGHTS |= {"doomed": 1, "slow": 1}
+WEIGHTS |= {"doomed": 1, "slow": 1, "async": 10}
 
 
 def produce(name, rate):
