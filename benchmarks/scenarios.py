@@ -7,7 +7,7 @@ import time
 from benchmarks import work
 from benchmarks.stage import STORAGES, SYSTEMS, Stage
 
-FAST = ("Pool", "Taskiq", "PgQueuer")
+FAST = ("Pool", "ArdiQ", "Taskiq", "PgQueuer")
 
 
 def backlog_for(name):
@@ -43,8 +43,16 @@ def idle(chosen):
             yield name, "% of a core", stage.idle_percent(8)
 
 
+def awaiting(chosen):
+    """Jobs that await 5 ms."""
+    for name in filter(chosen, SYSTEMS):
+        if name.startswith(FAST):
+            with Stage(name, sleep=0.005, task="async") as stage:
+                stage.send("send_many", backlog_for(name))
+                yield name, "drain /s", stage.drain(backlog_for(name))
+
+
 WORKLOADS = {
-    "5 ms of I/O": ({"sleep": 0.005}, 0, 500),
     "100 B": ({}, 100, None),
     "10 kB": ({}, 10_000, 5000),
     "1 MB": ({}, 1_000_000, 200),
@@ -65,8 +73,6 @@ def workloads(chosen):
             if "mixed" in setup and name.startswith("Taskiq"):
                 continue  # Its streams have no priorities.
             jobs = jobs or backlog_for(name) // 2
-            if "sleep" in setup and name.startswith(FAST):  # These can await many at once.
-                setup, jobs = {**setup, "task": "async"}, 8000
             with Stage(name, **setup) as stage:
                 stage.send("send_many", jobs, size=size)
                 yield name, f"{column} /s", stage.drain(jobs)
@@ -84,7 +90,7 @@ def backlogs(chosen):
         with Stage(name) as stage:
             # Each figure is for the first 90,000 jobs that are drained from a backlog of that size.
             for size in (100_000, 1_000_000):
-                stage.send("send_copies", size)
+                stage.send("send_many", size)
                 yield name, f"drain of {size:,} /s", stage.drain(100_000)
                 yield name, f"MiB at {size:,}", stage.megabytes()
                 stage.stop()
@@ -94,10 +100,10 @@ def delayed(chosen):
     for name in filter(chosen, ["prefork, SQLite"]):
         for size in (0, 1_000_000):
             with Stage(name) as stage:
-                stage.send("send_copies", size or 1, {"delay": 86_400 * bool(size)})
+                stage.send("send_copies", size, {"delay": 86_400})
                 stage.send("send_each", 1)
                 stage.start()
-                stage.reach(1 + (not size))
+                stage.reach(1)
                 time.sleep(1)
                 row = f"{name}, {size:,} delayed"
                 yield row, "latency of a due job, ms", statistics.median(stage.latencies(25, 0.05))
@@ -172,6 +178,7 @@ SCENARIOS = {
     one.__name__: one
     for one in (
         peers,
+        awaiting,
         idle,
         workloads,
         backlogs,

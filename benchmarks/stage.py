@@ -29,7 +29,7 @@ def ours(server, pool=False, **setup):
         "server": server,
         "library": "jobs",
         "own": True,
-        "settings": POOL if pool else {},
+        "settings": POOL if pool else {"worker_pool": "prefork"},
         **setup,
     }
 
@@ -43,6 +43,7 @@ SYSTEMS = {
     "Huey, SQLite": peer("huey_app", "SQLite"),
     "Pool, SQLite": ours("SQLite", True),
     "Taskiq, Redis": peer("taskiq_app", "Redis"),
+    "ArdiQ, Redis": peer("ardiq_app", "Redis"),
     "Pool, Redis": ours("Redis", True),
     "PgQueuer, PostgreSQL": peer("pgqueuer_app", "PostgreSQL"),
     "Pool, PostgreSQL": ours("PostgreSQL", True),

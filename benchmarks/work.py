@@ -9,6 +9,8 @@ SETUP = json.loads(os.environ.get("BENCH", "{}"))
 RECORD = struct.Struct("d")
 _output = os.open(SETUP["output"], os.O_WRONLY | os.O_APPEND | os.O_CREAT) if SETUP else -1
 SLEEP = SETUP.get("sleep", 0)
+#: How many jobs a process awaits at once, in the systems that have a setting for it.
+AT_ONCE = 500
 
 
 def finish(data):

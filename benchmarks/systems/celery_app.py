@@ -40,7 +40,7 @@ if SETUP.get("library"):
     from celery_jobs.publish import buffer
     from celery_jobs.publish.job_sender import new_id
 
-    app.conf.jobs_key = "k" * 32
+    app.conf.update(jobs_key="k" * 32, jobs_async_concurrency=work.AT_ONCE)
     jobs = celery_jobs.install(app)
 
 if SETUP.get("library") == "jobs":
@@ -73,7 +73,7 @@ if SETUP.get("library") == "jobs":
             jobs.dispatch_many(map(chosen.s, items), **options)
 
     def send_copies(items, change=lambda job, n: job, **options):
-        """A large backlog, quickly: one real message, stored under many ids."""
+        """A large backlog, quickly: one real message under many ids, so that no worker runs it."""
         held = buffer.DispatchBuffer()
         held.collect(jobs.dispatch_many, map(task.s, work.items(1)), **options)
         [(_, [job])] = held.chunks()
