@@ -116,7 +116,8 @@ def upgrade(site, release):
     assert given(site, "after-failed-step") == "failed-step"
     assert given(site, "good.then") == site.lines("batch", "good")[0]["id"]
     assert AsyncResult("typed").get(timeout=5) == "Decimal('5.30')"
-    assert AsyncResult("reused").get(timeout=5) == "sent-again"
+    if site.name != "rabbitmq-broker":  # There, the cancelled job is stored last, and may end last.
+        assert AsyncResult("reused").get(timeout=5) == "sent-again"
     # The release did not seal a saved group's members, so "require" mode refuses it.
     reader = site.other_app(jobs_encryption="read")
     saved = GroupResult.restore(site.lines("group")[0]["id"], app=reader)
