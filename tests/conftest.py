@@ -19,7 +19,7 @@ def pytest_addoption(parser):
         "--all", action="store_true", help="run the slow tests, and each test on every deployment"
     )
     parser.addoption(
-        "--sample", default="", help="picks the one combination that runs without --all"
+        "--sample", default="", help="run what the default leaves out, on a deployment it picks"
     )
 
 
@@ -30,19 +30,17 @@ def pytest_collection_modifyitems(config, items):
     items[:] = [item for item in items if not re.search(r"/jobs\b.*(threads|solo)", item.name)]
     if config.getoption("--all"):
         return
-    config.hook.pytest_deselected(items=[item for item in items if "slow" in item.keywords])
-    items[:] = [item for item in items if "slow" not in item.keywords]
+    sample = config.getoption("--sample")
     axes, groups = ("anywhere", "each_storage", "beside", "own_pool", "on_a_server", "pool"), {}
     for item in items:
         spec = getattr(item, "callspec", None)
         rest = spec and repr([spec.params[name] for name in spec.params if name not in axes])
-        varies = spec and any(axis in spec.params for axis in axes)
-        groups.setdefault((item.nodeid.partition("[")[0], rest) if varies else item, []).append(
-            item
-        )
+        varies, is_slow = spec and any(a in spec.params for a in axes), "slow" in item.keywords
+        if (varies or is_slow) if sample else not is_slow:
+            key = (item.nodeid.partition("[")[0], rest) if varies else item
+            groups.setdefault(key, []).append(item)
     chosen = set()
     for group in groups.values():
-        sample = config.getoption("--sample")
         if not sample:  # Then it is one that needs no server, where there is one.
             group = [item for item in group if "sqlite" in item.name] or group
         seed = f"{sample}{group[0].nodeid}".encode()
