@@ -87,9 +87,13 @@ def rotate_key(fleet, worker):
     deploy(fleet, worker)
 
 
+def _clock_jumps(fleet):
+    return sum(fault.kind == "jump_clock" for fault in fleet.faults)
+
+
 def jump_clock(fleet, worker):
     """SQLite's clock is the machine's own, so there it jumps for every process."""
-    jumps = 1 + sum(fault.kind == "jump_clock" for fault in fleet.faults)
+    jumps = 1 + _clock_jumps(fleet)
     draft = Path(f"{fleet.site.ledger}.draft")
     draft.write_text(str(3600 * (jumps if fleet.sqlite else fleet.rng.choice([-1, 1]))))
     draft.rename(f"{fleet.site.ledger}.clock.{'all' if fleet.sqlite else worker.pid}")
@@ -223,7 +227,9 @@ def reuse_ids(fleet, worker):
         # An id is cancelled while its job waits, and while it runs, and is used again each time.
         waiting, running = fleet.label("cancelled"), fleet.label("running")
         due = time.monotonic() + LEASE
-        dispatch(Simple.s(waiting), task_id=id, delay=LEASE)
+        # SQLite's clock is each process's own, and that of this one has not jumped.
+        behind = 3600 * _clock_jumps(fleet) * bool(fleet.sqlite)
+        dispatch(Simple.s(waiting), task_id=id, delay=LEASE + behind)
         jobs.cancel(id)
         if time.monotonic() < due:
             load.write("withdrawn", waiting)
