@@ -10,6 +10,8 @@ from tests.support import servers
 from tests.support.deployments import needed
 from tests.support.shop import Act
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def page(trouble):

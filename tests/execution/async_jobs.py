@@ -91,7 +91,7 @@ async def forgets_to_await(context, call_next):
 
 
 class Hooked(Job):
-    name = "hooked"
+    name = "async_hooked"
     timeout = 1
     middleware = [forgets_to_await]
 

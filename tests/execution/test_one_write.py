@@ -149,6 +149,7 @@ ENDINGS = CANVASES | {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", ENDINGS)
 def test_an_outage_at_any_call_that_an_attempt_makes_repeats_nothing(
     site, start, monkeypatch, shape

@@ -19,6 +19,8 @@ from tests.support import servers
 from tests.support.flows import APP, Alone, Distinct
 from tests.support.shop import Act, echo
 
+pytestmark = pytest.mark.slow
+
 
 def runs_a_job(site, **settings):
     site.configure(**settings).worker(pool="solo")
@@ -52,7 +54,6 @@ def test_redis_over_tls_with_a_password(site, start, prefix):
 
 
 @pytest.mark.parametrize("prefix", ["jobs+", ""])
-@pytest.mark.slow
 def test_redis_sentinel_and_a_failover(site, start, prefix):
     first = start(servers.Redis, "--repl-diskless-sync-delay", "0")
     second = start(servers.Redis, "--replicaof", first.host, str(first.port))

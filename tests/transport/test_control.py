@@ -10,6 +10,8 @@ from celery.exceptions import ChordError, TaskRevokedError
 from celery_jobs import dispatch
 from tests.support.shop import Act, echo, plain
 
+pytestmark = pytest.mark.slow
+
 
 def test_inspect_answers_while_the_prefetch_is_full(anywhere):
     for n in range(6):

@@ -11,6 +11,8 @@ from tests.support import servers
 from tests.support.servers import RabbitMQ
 from tests.support.shop import Act, Once, plain, plain_late
 
+pytestmark = pytest.mark.slow
+
 STOCK_SENDER = """
 import json, os
 from celery import Celery
@@ -93,7 +95,6 @@ def test_process_leaves_a_plain_task_that_is_not_due(beside):
     )
 
 
-@pytest.mark.slow
 def test_long_jobs_and_waits_outlast_rabbitmqs_consumer_timeout(site, start):
     server, longer = start(RabbitMQ, "consumer_timeout = 8000\n"), 10
     rabbit = site.configure(broker_url=server.url, jobs_database_url=site.own_url[5:])

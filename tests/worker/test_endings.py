@@ -19,6 +19,8 @@ from tests.support.shop import (
     plain_retrying,
 )
 
+pytestmark = pytest.mark.slow
+
 #: label: task, script, starts, and the types of the errors among the failed jobs
 ENDINGS = {
     "success": (Act, ["ok"], 1, None),

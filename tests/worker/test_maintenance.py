@@ -13,6 +13,8 @@ from celery_jobs.worker.reaper import Reaper
 from tests.support.flows import variant
 from tests.support.shop import Act, plain
 
+pytestmark = pytest.mark.slow
+
 Distinct = variant("maintained", unique=True)
 
 

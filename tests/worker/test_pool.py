@@ -10,6 +10,8 @@ from celery_jobs import dispatch, dispatch_many
 from tests.support.life import Awaited
 from tests.support.shop import Act, plain
 
+pytestmark = pytest.mark.slow
+
 SIGNALS = """
 from celery import signals
 from tests.support.shop import app, write
