@@ -16,7 +16,6 @@ LACKING = {
 for module, names in LACKING.items():
     for name in names.split():
         delattr(module, name)
-sys.platform = "win32"
 
 import celery_jobs, celery_jobs.testing
 from celery_jobs import *

@@ -8,16 +8,16 @@ record is current: the numbers of files that are open cannot have been given to 
 
 import os
 import sqlite3
-import sys
 from collections.abc import Callable
+from importlib.util import find_spec
 from io import FileIO
 from pathlib import Path
+lazy import fcntl
 
 from celery_jobs.storage.sql.interrupts import ignore_os_errors, with_cleanup
 from celery_jobs.storage.sqlite import permissions
 
-if sys.platform != "win32":
-    import fcntl
+HAS_FILE_LOCKS = find_spec("fcntl") is not None
 
 
 class Files:
@@ -98,7 +98,7 @@ class Files:
 
         def run() -> None:
             record = None
-            if sys.platform != "win32":
+            if HAS_FILE_LOCKS:
                 with ignore_os_errors:
                     permissions.create(self._lock_path)
                     records.append(
