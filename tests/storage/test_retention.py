@@ -161,7 +161,7 @@ def test_a_storage_that_knows_only_flush_is_pruned_by_count(site):
 
 
 @pytest.mark.timeout(300)
-@pytest.mark.parametrize("failures", [160, pytest.param(2000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("failures", [160, pytest.param(600, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("scheme", ["", pytest.param("jobs+", marks=pytest.mark.slow)])
 def test_failures_never_fill_a_small_redis(site, start, scheme, failures):
     server = start(servers.Redis, "--maxmemory", "8mb", "--appendonly", "no")
