@@ -219,7 +219,8 @@ def test_the_scope_is_short_text_from_the_scope_headers(site, task):
 def test_time_in_a_buffer_counts_towards_a_delay(site, buffer, monkeypatch):
     monkeypatch.setattr("celery_jobs.publish.buffer.CHUNK_JOBS", 2)
     pause, results = 0.3, []
-    dispatch(Act.s("first"))  # Setting up the app and the tables can take as long as the pause.
+    # Setting up the app and the tables can take as long as the pause.
+    dispatch(Act.s("first"), delay=600)
 
     def signatures():
         time.sleep(pause)
