@@ -121,9 +121,9 @@ class Attempt(Struct, eq=False):
     stack_key: object = None
     #: Whether the soft time limit has been raised in it.
     is_overdue: bool = False
-    #: While it awaits: cancels it for its time limit. Any thread may call it.
+    #: Cancels the job's coroutine at its soft time limit. Any thread may call it.
     time_out: Callable[[], object] | None = None
-    #: While it awaits, if it has a thread of its own: runs calls there.
+    #: Runs calls on the thread that is waiting for the job's coroutine, if there is one.
     own_thread: Executor | None = None
     #: Whether the tracer has called the task.
     is_called: bool = False

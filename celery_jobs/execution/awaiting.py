@@ -54,7 +54,7 @@ def as_sync(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def on_own_thread[T](function: Callable[[], T]) -> T:
-    """For a sync method that a coroutine may call, and that may use Django's ORM."""
+    """From a coroutine, run the call on the job's own thread, where Django allows its ORM."""
     attempt = current_attempt.get()
     if attempt and attempt.own_thread and isinstance(_running_loop(), Loop):
         return attempt.own_thread.submit(contextvars.copy_context().run, function).result()

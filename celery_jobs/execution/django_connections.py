@@ -18,7 +18,7 @@ def of_this_thread() -> list[Any]:
 
 
 def close(*, unusable_only: bool) -> None:
-    """As Celery's worker does around each task. One that is in a transaction is its caller's."""
+    """Close this thread's connections, except those that are in a transaction."""
     for connection in of_this_thread():
         is_free = connection.connection and connection.autocommit and not connection.in_atomic_block
         if is_free and not (unusable_only and connection.is_usable()):

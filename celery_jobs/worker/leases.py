@@ -17,7 +17,7 @@ from celery_jobs.worker.ticker import Ticker
 logger = logging.getLogger(__name__)
 
 RETRY_SECONDS = 0.1
-#: A worker is stuck once its fetcher, which ticks each second, is half a lease later than this.
+#: A worker is stuck if its fetcher has not run for this long plus half a lease.
 STUCK_SECONDS = 1.0
 
 
@@ -33,7 +33,7 @@ class LeaseKeeper:
         self.last_tick = time.monotonic()
         #: Gives the claims whose jobs have yet to start.
         self.unstarted: Callable[[], set[Claim]] = set
-        #: Set where a job could stop the thread.
+        #: A helper process that also renews, on pools where a job can block this thread.
         self.process: LeaseProcess | None = None
         self._storage, self._health, self._unfinished = storage, health, unfinished
         self._lost: set[Claim] = set()

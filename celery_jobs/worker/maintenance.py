@@ -34,7 +34,7 @@ class Maintenance:
         self._interval = min(MAX_INTERVAL_SECONDS, lease / 4)
         self._reaper = Reaper(storage, lease)
         self._check = WaitQueueCheck(storage, tasks) if isinstance(storage, FullStorage) else None
-        #: A further chore. It may raise `QueueUnavailable`.
+        #: Called at the start of each round. It may raise `QueueUnavailable`.
         self.on_run: Callable[[], None] = lambda: None
         self._next_run = self._next_pruning = 0.0
         self._quick_until = -math.inf

@@ -7,7 +7,7 @@ from celery_jobs.worker.claims import Claims
 
 
 def has_begun() -> bool:
-    """Either flag holds an exit code, which may be 0."""
+    """Whether the worker is shutting down. Celery's flags then hold an exit code, even 0."""
     return any(
         flag is not None and flag is not False
         for flag in (state.should_stop, state.should_terminate)

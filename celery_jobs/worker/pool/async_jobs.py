@@ -45,34 +45,34 @@ class AsyncJobs:
         self._threads = ThreadPoolExecutor(runtime.settings.async_concurrency, "jobs-async")
         #: Each job begins with what `worker_process_init` has put in context variables.
         self._context = contextvars.copy_context()
-        self._added: deque[tuple[Attempt, int]] = deque()
-        self._is_called = False
+        self._added: deque[Attempt] = deque()
+        self._is_start_scheduled = False
         #: The loop itself holds its tasks only weakly.
         self._tasks: dict[Attempt, asyncio.Task[None]] = {}
 
     def add(self, attempt: Attempt, slot: int) -> None:
         self.attempts[attempt] = slot
-        self._added.append((attempt, slot))
-        if not self._is_called:
-            self._is_called = True
+        self._added.append(attempt)
+        if not self._is_start_scheduled:
+            self._is_start_scheduled = True
             self._loop.call_soon_threadsafe(self._start_added)
 
     def _start_added(self) -> None:
-        """This is on the loop, so that no job starts while that is blocked."""
-        self._is_called = False
+        """Start the added jobs. This runs on the event loop, so none starts while it is blocked."""
+        self._is_start_scheduled = False
         while self._added:
-            attempt, slot = self._added.popleft()
+            attempt = self._added.popleft()
             context = self._context.copy()
             if _needs_thread(attempt.task):
-                self._threads.submit(context.run, self._run_to_end, attempt, slot)
+                self._threads.submit(context.run, self._run_to_end, attempt)
             else:
                 context.run(current_attempt.set, attempt)
-                work = greenlets.run(partial(self._run_to_end, attempt, slot))
+                work = greenlets.run(partial(self._run_to_end, attempt))
                 self._tasks[attempt] = self._loop.create_task(work, context=context)
 
-    def _run_to_end(self, attempt: Attempt, slot: int) -> None:
+    def _run_to_end(self, attempt: Attempt) -> None:
         try:
-            self._run(attempt, slot)
+            self._run(attempt, self.attempts[attempt])
         except Exception:
             logger.exception("Running %r failed outside its own code", attempt)
         finally:

@@ -7,7 +7,7 @@ from celery_jobs.definition.retries import is_job
 from celery_jobs.storage import Claim, Record
 from celery_jobs.worker.pool.slots import RUNNING, Entry
 
-#: A job's `lost` measures the suspicion on it. With this much, it runs alone.
+#: A crash adds to each running job's `lost`. From this value on, a job runs alone in its child.
 ALONE = 3
 
 

@@ -47,7 +47,7 @@ SLOW_SECONDS = 0.04
 ASYNC_SECONDS, ASYNC_SHARE = 0.25, 0.05
 #: An outcome that the child has not stored after this long is stored by the main process.
 STUCK_SECONDS = 0.25
-#: A child that ignores the signal to terminate is killed after this long: a hard limit's, or other.
+#: A child that ignores TERM is killed this much later: at a hard time limit, and otherwise.
 HARD_KILL_SECONDS, KILL_SECONDS = 0.1, 2.0
 #: Orders are kept short enough for the pipe, as a busy child does not read them.
 REVOKED_PER_ORDER = 500
@@ -204,8 +204,7 @@ class ChildProcess:
 
     def _take_over(self, job: SlowJob) -> bool:
         """This process is about to end the job. Return False if the child got there first."""
-        is_alive = self.process.is_alive()
-        if is_alive and not self._slots.move([job.entry], KILLED):
+        if self.process.is_alive() and not self._slots.move([job.entry], KILLED):
             return False
         job.request.before_ending, attempt = None, job.request.attempt
         if attempt.is_bulk:

@@ -85,7 +85,7 @@ def _obstacles(worker: Any, runtime: Runtime) -> Iterator[str]:
 
 
 def _own_handover(app: Any) -> str | None:
-    """The fast pool would not call it. Whoever names that pool has accepted as much."""
+    """Name a task that overrides `execute_using_pool`, which the fast pool never calls."""
     usual = (CeleryRequest.execute_using_pool, Request.execute_using_pool)
     for task in app.tasks.values():
         if symbol_by_name(task.Request).execute_using_pool not in usual:
