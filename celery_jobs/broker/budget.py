@@ -7,7 +7,6 @@ below 0 wait until the broker has nothing.
 import time
 from collections import deque
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 
 from celery_jobs.broker.importer import BrokerImporter
@@ -25,6 +24,8 @@ from celery_jobs.worker.prefetch import GATHER_SECONDS, PrefetchBudget
 QUIET_SECONDS, STARTUP_SECONDS = 0.05, 0.5
 #: RabbitMQ closes the channel of a consumer that leaves a message unacknowledged for too long.
 MAX_HELD_SECONDS = 60.0
+#: The pause after a failed import. A full Redis refuses imports until workers have drained it.
+IMPORT_PAUSE_SECONDS = 1.0
 #: Where there is no event loop, the broker and the storage are looked at in turns of this length.
 BLOCKING_TURN_SECONDS = 0.05
 
@@ -39,7 +40,7 @@ class SharedBudget(PrefetchBudget):
         self.fetcher.budget = self
         self._poller.sources.append(self)
         self.importer = BrokerImporter(runtime, claims, self._queues, self._on_broker_change)
-        self.next_tick = 0.0
+        self.next_tick = self._import_from = 0.0
         self._tasks, self._consumer, self._deliver = runtime.tasks, consumer, deliver
         #: Plain messages: those that wait here for room, with their arrival, and those in Celery.
         self._held: deque[tuple[float, Any]] = deque()
@@ -129,9 +130,11 @@ class SharedBudget(PrefetchBudget):
         consumer, fetcher, held = self._consumer, self.fetcher, self._held
         self.prefetch = consumer.initial_prefetch_count
         fetcher.set_queues(queue.name for queue in self._queues())
-        if not self._claims.health.is_down:
-            with suppress(QueueUnavailable):
+        if not self._claims.health.is_down and time.monotonic() >= self._import_from:
+            try:
                 fetcher.may_have_jobs |= self.importer.store() > 0
+            except QueueUnavailable:
+                self._import_from = time.monotonic() + IMPORT_PAUSE_SECONDS
         fetcher.may_have_jobs |= self._has_skipped_low and self._is_broker_idle()
         delivered = fetcher.tick(notified, is_poll)
         while held and (self._may_pass() or time.monotonic() - held[0][0] > MAX_HELD_SECONDS):

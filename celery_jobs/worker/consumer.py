@@ -11,7 +11,7 @@ from celery.concurrency import solo
 from celery.worker import state
 from celery.worker.consumer import Consumer as CeleryConsumer
 
-from celery_jobs.broker import outages
+from celery_jobs.broker import full_redis, outages
 from celery_jobs.broker.budget import SharedBudget
 from celery_jobs.broker.importer import BrokerImporter
 from celery_jobs.broker.plain_task import plain_attempt
@@ -63,6 +63,10 @@ class Consumer(CeleryConsumer):  # type: ignore[misc]
         if self._has_storage:
             self._lease_process = startup.lease_process(self.runtime, self.pool)
         super().start()
+
+    def ensure_connected(self, connection: Any) -> Any:
+        full_redis.tolerate(connection)
+        return super().ensure_connected(connection)
 
     def update_strategies(self) -> None:
         for task in self.app.tasks.values():

@@ -57,6 +57,8 @@ SEAMS = {
     "_decoders": (SERIALIZERS, "codec"),
     "_encoders": (SERIALIZERS, "codec"),
     "_q_for_pri": ("kombu.transport.redis:Channel", "broker.backlog"),
+    "_queue_bind": ("kombu.transport.redis:Channel", "broker.full_redis"),
+    "_create_client": ("kombu.transport.redis:Channel", "broker.full_redis"),
     "_accepted": ("billiard.pool:ApplyResult", "worker.prefork"),
     "_do_exit": ("billiard.pool:Worker", "worker.prefork"),
     "_config": ("billiard.process:BaseProcess", "worker.pool.child_main"),

@@ -7,7 +7,7 @@ from celery.exceptions import ChordError
 
 from celery_jobs import QueueUnavailable, ResultDropped, dispatch, dispatch_many
 from tests.support import servers
-from tests.support.shop import Act, add, echo, plain
+from tests.support.shop import Act, add, echo, plain, plain_late
 
 MAXMEMORY = 4 * 2**20
 LARGE = "x" * 20_000
@@ -118,3 +118,23 @@ def test_redis_evicts_no_result_that_a_chord_needs(site, client):
     client.connection_pool.disconnect()  # Its input buffer is as large as the ballast.
     site.jobs.process()
     assert site.app.AsyncResult(result.id).result == [2, 4]
+
+
+@pytest.mark.parametrize("pool", ["prefork", pytest.param("solo", marks=pytest.mark.slow)])
+def test_a_worker_that_starts_beside_a_full_redis_broker_drains_it(site, client, pool):
+    site.configure(broker_url=site.settings["broker_url"].removeprefix("jobs+"))
+    site.other_app().send_task("act", ["imported"])
+    dispatch_many(Act.s(str(n)) for n in range(20))
+    plain_late.delay("plain", "wait:gate")
+    overfill(client)
+
+    worker = site.worker(pool=pool)
+    site.started("plain")
+    assert client.hlen("unacked"), "The running task would not outlast a kill"
+    site.open("gate")
+    site.ended("plain", *map(str, range(20)))
+    site.until(lambda: not client.hlen("unacked"))
+    assert "consumer: C" not in worker.logs()
+
+    client.delete("ballast")
+    site.ended("imported")

@@ -125,13 +125,12 @@ def test_a_full_redis_refuses_dispatches_and_can_still_be_drained(site, start):
     site.ended(*map(str, range(30)))
 
 
-@pytest.mark.parametrize("refusal", ["replica", "no replicas", "memory"])
+@pytest.mark.parametrize("refusal", ["replica", "no replicas"])
 def test_a_worker_outlasts_a_redis_broker_that_refuses_writes(site, start, refusal):
     server = start(servers.Redis)
     begin, end = {
         "replica": (f"REPLICAOF {server.host} {servers.free_port()}", "REPLICAOF NO ONE"),
         "no replicas": [f"CONFIG SET min-replicas-to-write {n}" for n in (1, 0)],
-        "memory": [f"CONFIG SET maxmemory {n}" for n in (1, 0)],
     }[refusal]
     worker = site.configure(broker_url=server.url).worker(pool="solo").ready()
     server.command(*begin.split())
