@@ -13,22 +13,17 @@ from collections import defaultdict
 from benchmarks import chart, stage
 from benchmarks.scenarios import SCENARIOS
 
-#: Row, column, the row and column that it is compared with, and the target for the ratio.
-DRAIN, ONE, MANY = "drain /s", "send one /s", "send many /s"
-TARGETS = [
-    ("Pool, SQLite", DRAIN, "Huey, SQLite", DRAIN, 5),
-    ("Pool, Redis", DRAIN, "Taskiq, Redis", DRAIN, 2),
-    ("Pool, PostgreSQL", DRAIN, "PgQueuer, PostgreSQL", DRAIN, 1.5),
-    *((f"prefork, {name}", DRAIN, "Celery, Redis", DRAIN, 2) for name in stage.STORAGES),
-    ("Jobs beside Redis", DRAIN, "Celery, Redis", DRAIN, 2),
-    ("Jobs beside RabbitMQ", DRAIN, "Celery, RabbitMQ", DRAIN, 0.8),
-    *(
-        (f"plain tasks beside {n}", DRAIN, f"Celery, {n}", DRAIN, 0.9)
-        for n in ("Redis", "RabbitMQ")
-    ),
-    *((f"prefork, {name}", ONE, f"bare write, {name}", ONE, 0.6) for name in stage.STORAGES),
-    *((f"prefork, {name}", ONE, "Celery, Redis", ONE, 2) for name in stage.STORAGES),
-    *((f"Pool, {name}", MANY, "Celery, Redis", ONE, 10) for name in stage.STORAGES),
+AGAINST_CELERY = [(f"Pool, {storage}", "Celery, Redis") for storage in stage.STORAGES]
+AGAINST_PEERS = [
+    ("Pool, SQLite", "Huey, SQLite"),
+    ("Pool, Redis", "ArdiQ, Redis"),
+    ("Pool, Redis", "Taskiq, Redis"),
+    ("Pool, Redis", "Celery, Redis"),
+    ("Pool, PostgreSQL", "PgQueuer, PostgreSQL"),
+    ("Pool, PostgreSQL", "PgQueuer, PostgreSQL, new table"),
+    ("prefork, Redis", "Celery, Redis"),
+    *((f"Jobs beside {name}", f"Celery, {name}") for name in ("Redis", "RabbitMQ")),
+    *((f"plain tasks beside {name}", f"Celery, {name}") for name in ("Redis", "RabbitMQ")),
 ]
 
 
@@ -50,18 +45,19 @@ def table(head, rows):
     return "\n".join(f"| {' | '.join(row)} |" for row in [head, ["---"] * len(head), *rows]) + "\n"
 
 
-def ratios(found):
-    for row, column, other, its_column, target in TARGETS:
-        if (ours := found.get((row, column))) and (theirs := found.get((other, its_column))):
-            ratio = statistics.median(a / b for a, b in zip(ours, theirs, strict=True))
-            verdict = "met" if ratio >= target else "**missed**"
-            yield [
-                f"{row}: {column[:-3]}",
-                f"{other}: {its_column[:-3]}",
-                f"{ratio:.2f}x",
-                f"{target}x",
-                verdict,
-            ]
+def ratio(ours, theirs):
+    """The median of each run's own ratio."""
+    if not (ours and theirs):
+        return ""
+    return f"{statistics.median(a / b for a, b in zip(ours, theirs, strict=True)):.2f}x"
+
+
+def ratios(scenario, found, columns):
+    is_everyday = scenario in ("everyday", "integrations", "canvas")
+    for row, other in AGAINST_CELERY if is_everyday else AGAINST_PEERS:
+        cells = [ratio(found.get((row, c)), found.get((other, c))) for c in columns]
+        if any(cells):
+            yield [f"**{row}** against {other}", *cells]
 
 
 def main():
@@ -80,19 +76,10 @@ def main():
                 found[row, column].append(figure)
                 print(f"{row}: {column}: {number(figure)}", file=sys.stderr, flush=True)
         rows, columns = (list(dict.fromkeys(key[n] for key in found)) for n in (0, 1))
-        print(
-            table(
-                [name, *columns], [[r, *(cell(found.get((r, c))) for c in columns)] for r in rows]
-            ),
-            flush=True,
-        )
-        if name == "peers":
-            print(
-                table(["Measure", "Against", "Ratio", "Target", ""], list(ratios(found))),
-                flush=True,
-            )
-            if options.chart:
-                chart.draw({r: found[r, DRAIN] for r in rows if (r, DRAIN) in found}, options.chart)
+        figures = [[r, *(cell(found.get((r, c))) for c in columns)] for r in rows]
+        print(table([name, *columns], [*figures, *ratios(name, found, columns)]), flush=True)
+        if name == "peers" and options.chart:
+            chart.draw({row: found[row, "drain /s"] for row in rows}, options.chart)
 
 
 if __name__ == "__main__":

@@ -15,6 +15,70 @@ def backlog_for(name):
     return 40_000 if name.startswith(FAST) else 8_000
 
 
+EVERYDAY = ["Celery, Redis", *(f"Pool, {storage}" for storage in STORAGES)]
+
+
+def everyday(chosen):
+    """Results are kept, the log is at INFO, and four signals have a receiver."""
+    for name in filter(chosen, EVERYDAY):
+        with Stage(name, around=["everyday"]) as stage:
+            jobs = 16_000 if name.startswith("Pool") else 3000
+            yield name, "send one /s", stage.send("send_each", singly := 2000)
+            stage.send("send_many", jobs - singly)
+            yield name, "drain /s", stage.drain(jobs)
+
+
+def integrations(chosen):
+    """The everyday drain, with more around it."""
+    for more in ("sentry", "opentelemetry", "django"):
+        for name in filter(chosen, EVERYDAY):
+            with Stage(name, around=["everyday", more]) as stage:
+                stage.send("send_many", jobs := 5000 if name.startswith("Pool") else 1500)
+                yield name, f"{more} /s", stage.drain(jobs)
+
+
+def canvas(chosen):
+    """Everyday settings. A chain has 10 steps, and a chord 99 members and a body."""
+    for how, column in (("send_chains", "chain steps /s"), ("send_chords", "chord members /s")):
+        for name in filter(chosen, EVERYDAY):
+            with Stage(name, around=["everyday"]) as stage:
+                stage.send(how, jobs := 4000 if name.startswith("Pool") else 1500)
+                yield name, column, stage.drain(jobs)
+
+
+def rules(chosen):
+    """Jobs under a rule that has room, or in a batch: near the server, and 20 ms from it."""
+    for storage in filter(chosen, STORAGES):
+        for delay in (0,) if storage == "SQLite" else (0, 0.02):
+            row = f"{storage}, {delay * 1000:.0f} ms"
+            for rule in ("usual", "unique", "throttle", "concurrency", "batch"):
+                is_batch, jobs = rule == "batch", 4000 if delay else 10_000
+                with Stage(f"Pool, {storage}", task="usual" if is_batch else rule) as stage:
+                    stage.send("send_batch" if is_batch else "send_many", jobs)
+                    if delay:
+                        stage.move_away(delay)
+                    yield row, "no rule /s" if rule == "usual" else f"{rule} /s", stage.drain(jobs)
+
+
+def distance(chosen, children=64):
+    """64 children, 100 ms from the server, run jobs of one second."""
+    for storage in filter(chosen, STORAGES[1:]):
+        with Stage(f"Pool, {storage}", children=children, sleep=1) as stage:
+            stage.send("send_many", 100 * children)
+            stage.move_away(0.1)
+            stage.start()
+            (began, first), (ended, last) = stage.reach(3 * children), stage.reach(13 * children)
+            yield storage, "share of 64 /s", (last - first) / (ended - began) / children
+
+
+def queues(chosen):
+    for storage in filter(chosen, STORAGES):
+        for count in (1, 200):
+            with Stage(f"Pool, {storage}", queues=count) as stage:
+                stage.send("send_many", 20_000)
+                yield storage, f"{count} queue(s) /s", stage.drain(20_000)
+
+
 def peers(chosen):
     for name in filter(chosen, SYSTEMS):
         with Stage(name) as stage:
@@ -22,8 +86,6 @@ def peers(chosen):
                 yield name, "send one /s", stage.send("send_each", singly := 3000)
             else:
                 singly = 0
-            if name.startswith("bare"):
-                continue
             rate = stage.send("send_many", backlog_for(name) - singly)
             yield name, "send many /s", rate
             yield name, "drain /s", stage.drain(backlog_for(name))
@@ -62,6 +124,7 @@ COMPARED = [
     "Celery, Redis",
     "Huey, SQLite",
     "Taskiq, Redis",
+    "ArdiQ, Redis",
     "PgQueuer, PostgreSQL",
     *(f"Pool, {s}" for s in STORAGES),
 ]
@@ -70,8 +133,8 @@ COMPARED = [
 def workloads(chosen):
     for name in filter(chosen, COMPARED):
         for column, (setup, size, jobs) in WORKLOADS.items():
-            if "mixed" in setup and name.startswith("Taskiq"):
-                continue  # Its streams have no priorities.
+            if "mixed" in setup and name.startswith(("Taskiq", "ArdiQ")):
+                continue  # They have no numeric priorities.
             jobs = jobs or backlog_for(name) // 2
             with Stage(name, **setup) as stage:
                 stage.send("send_many", jobs, size=size)
@@ -177,7 +240,13 @@ def statistics_cost(chosen, jobs=150_000):
 SCENARIOS = {
     one.__name__: one
     for one in (
+        everyday,
+        integrations,
+        canvas,
         peers,
+        rules,
+        distance,
+        queues,
         awaiting,
         idle,
         workloads,

@@ -17,9 +17,12 @@ import psutil
 from benchmarks.work import RECORD
 from tests.support import servers
 from tests.support.processes import Process
+from tests.support.proxy import Proxy
 
 ROOT = Path(__file__).parents[1]
 POOL = {"worker_pool": "celery_jobs:Pool"}
+JOB_TABLES = dict.fromkeys(["celery_app", "half_metered"], "celery_jobs.jobs")
+JOB_TABLES["pgqueuer_app"] = "pgqueuer"
 STORAGES = ("SQLite", "Redis", "PostgreSQL")
 
 
@@ -46,15 +49,13 @@ SYSTEMS = {
     "ArdiQ, Redis": peer("ardiq_app", "Redis"),
     "Pool, Redis": ours("Redis", True),
     "PgQueuer, PostgreSQL": peer("pgqueuer_app", "PostgreSQL"),
+    "PgQueuer, PostgreSQL, new table": {**peer("pgqueuer_app", "PostgreSQL"), "aged": False},
     "Pool, PostgreSQL": ours("PostgreSQL", True),
-    "bare write, SQLite": peer("bare", "SQLite"),
     "prefork, SQLite": ours("SQLite"),
-    "bare write, Redis": peer("bare", "Redis"),
     "prefork, Redis": ours("Redis"),
     "Celery, Redis": peer("celery_app", "Redis"),
     "plain tasks beside Redis": ours("Redis", own=False, library="plain"),
     "Jobs beside Redis": ours("Redis", own=False),
-    "bare write, PostgreSQL": peer("bare", "PostgreSQL"),
     "prefork, PostgreSQL": ours("PostgreSQL"),
     "Jobs beside RabbitMQ": ours("RabbitMQ", own=False),
     "Celery, RabbitMQ": peer("celery_app", "RabbitMQ"),
@@ -84,12 +85,28 @@ class Stage:
             "url": f"jobs+{self.url}" if self.setup.get("own") else self.url,
             "output": str(self.output),
         }
-        self.environment = {
-            **os.environ,
-            "BENCH": json.dumps(self.setup),
-            "PYTHONPATH": str(ROOT),
-            "C_FORCE_ROOT": "1",
-        }
+        if (table := JOB_TABLES.get(self.setup["module"])) and self.setup["server"] == "PostgreSQL":
+            self._age(table)
+
+    @property
+    def environment(self):
+        ours = {"BENCH": json.dumps(self.setup), "PYTHONPATH": str(ROOT), "C_FORCE_ROOT": "1"}
+        return os.environ | ours
+
+    def _age(self, table):
+        """Leave the table as a healthy queue's is: used, and analysed while empty."""
+        import psycopg
+
+        if self.setup.get("aged", True):
+            self.send("send_many", 2000)
+            with psycopg.connect(self.url, autocommit=True) as connection:
+                connection.execute(f"DELETE FROM {table}")
+                connection.execute("VACUUM ANALYZE")
+
+    def move_away(self, seconds):
+        """Put the server this far away, as a round trip, for what starts from now on."""
+        self.proxy = self._stack.enter_context(closing(Proxy(self.url, seconds)))
+        self.setup["url"] = self.setup["url"].replace(self.url, self.proxy.url)
 
     def _provide(self, server):
         sqlite, name = f"sqlite:///{self.folder}/jobs.db", f"bench{next(_numbers)}"
@@ -150,7 +167,7 @@ class Stage:
 
     def reach(self, jobs):
         """When that many jobs had run, and how many had by then."""
-        deadline = time.monotonic() + 900
+        deadline = time.monotonic() + 300
         while (done := self.done) < jobs:
             if time.monotonic() > deadline or not all(worker.alive for worker in self.workers):
                 raise RuntimeError(f"{self.name} stopped at {done}:\n{self.workers[0].logs()}")

@@ -3,19 +3,26 @@
 import asyncio
 import time
 from contextlib import nullcontext
-from itertools import islice
+from itertools import batched, islice
 
-from celery import Celery
+from celery import Celery, chain, chord
 
 from benchmarks import work
+from benchmarks.systems import surroundings
 from benchmarks.work import SETUP
 
+surroundings.set_up()
 app = Celery("bench", broker=SETUP["url"])
-app.conf.update(task_ignore_result=True, task_acks_late=True)
-app.conf.update(SETUP.get("settings", {}))
-WORKERS = [
-    ["celery", "-q", "-A", __name__, "worker", "-c", "2", "--without-mingle", "--without-gossip"]
-]
+app.conf.update(task_acks_late=True, **SETUP.get("settings", {}))
+options = ["-c", str(SETUP.get("children", 2)), "--without-mingle", "--without-gossip"]
+if "everyday" in SETUP.get("around", ()):
+    app.conf.result_backend = "jobs" if SETUP.get("library") else SETUP["url"]
+    options += ["-l", "INFO"]
+else:
+    app.conf.task_ignore_result = True
+if QUEUES := [f"queue-{n}" for n in range(SETUP.get("queues", 0))]:
+    options += ["-Q", ",".join(QUEUES)]
+WORKERS = [["celery", "-q", "-A", __name__, "worker", *options]]
 
 
 def run(data):
@@ -27,6 +34,16 @@ def run(data):
 async def run_async(data):
     await asyncio.sleep(work.SLEEP)
     work.finish(data)
+
+
+def send_chains(items):
+    for steps in batched(items, 10, strict=True):
+        chain(map(task.si, steps)).delay()
+
+
+def send_chords(items):
+    for *members, body in batched(items, 100, strict=True):
+        chord(list(map(task.si, members)), task.si(body)).delay()
 
 
 def run_bulk(payloads):
@@ -49,6 +66,9 @@ if SETUP.get("library") == "jobs":
         "async": (run_async, {}),
         "bulk": (run_bulk, {"bulk": True}),
         "blocked": (run, {"throttle": Throttle(1, per=86_400)}),
+        "unique": (run, {"unique": True}),
+        "throttle": (run, {"throttle": Throttle(1_000_000)}),
+        "concurrency": (run, {"concurrency": Concurrency(10_000)}),
         "10 keys": (run, {"concurrency": Concurrency(1, key=lambda data: data["n"] % 10)}),
         "10,000 keys": (run, {"concurrency": Concurrency(1, key=lambda data: data["n"] % 10_000)}),
     }
@@ -68,6 +88,10 @@ if SETUP.get("library") == "jobs":
         if SETUP.get("mixed"):
             jobs.dispatch_many(
                 chosen.s(data).set(priority=work.priority_of(data)) for data in items
+            )
+        elif QUEUES:
+            jobs.dispatch_many(
+                chosen.s(data).set(queue=QUEUES[data["n"] % len(QUEUES)]) for data in items
             )
         else:
             jobs.dispatch_many(map(chosen.s, items), **options)
