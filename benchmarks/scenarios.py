@@ -117,7 +117,7 @@ def awaiting(chosen):
 WORKLOADS = {
     "100 B": ({}, 100, None),
     "10 kB": ({}, 10_000, 5000),
-    "1 MB": ({}, 1_000_000, 200),
+    "1 MB": ({"chunk": 4}, 1_000_000, 200),
     "10 priorities": ({"mixed": True}, 0, None),
 }
 COMPARED = [

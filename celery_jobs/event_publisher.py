@@ -10,12 +10,11 @@ from celery_jobs import attempt_errors, events
 from celery_jobs.encryption.keys import Keyring
 from celery_jobs.errors import QueueUnavailable
 from celery_jobs.storage import FullStorage, Storage
+from celery_jobs.storage.full import LISTENERS
 
 logger = logging.getLogger(__name__)
 
 TOPIC = "celery-jobs.events"
-#: A value that exists while someone listens.
-LISTENERS = "listeners"
 #: How long an answer to "does anyone listen?" is reused. A new listener waits this long.
 RECHECK_SECONDS = 0.1
 #: Counting a longer queue takes long enough to be worth reusing for a second.
@@ -29,16 +28,20 @@ class EventPublisher:
         self._pending: dict[str, tuple[int, float]] = {}
 
     def is_listening(self) -> bool:
-        if (now := time.monotonic()) >= self._recheck_at:
-            self._recheck_at = now + RECHECK_SECONDS
+        if time.monotonic() >= self._recheck_at:
             try:
-                storage = self._storage()
-                self._listening = isinstance(storage, FullStorage) and storage.get_values(
-                    [LISTENERS]
-                ) != [None]
+                self._listening, as_of = self._look()
+                self._recheck_at = as_of + RECHECK_SECONDS
             except QueueUnavailable:  # Each further try could hold a job up for a whole timeout.
                 self._listening, self._recheck_at = False, time.monotonic() + 30
         return self._listening
+
+    def _look(self) -> tuple[bool, float]:
+        if not isinstance(storage := self._storage(), FullStorage):
+            return False, time.monotonic()
+        if time.monotonic() >= storage.has_listeners[1] + RECHECK_SECONDS:
+            storage.has_listeners = storage.get_values([LISTENERS]) != [None], time.monotonic()
+        return storage.has_listeners
 
     def wants(self, signal: Any) -> bool:
         return bool(signal.receivers) or self.is_listening()

@@ -10,6 +10,7 @@ from celery_jobs import event_publisher
 from celery_jobs.errors import QueueUnavailable
 from celery_jobs.runtime import Runtime
 from celery_jobs.storage import require_full
+from celery_jobs.storage.full import LISTENERS
 from celery_jobs.worker.health import StorageHealth
 from celery_jobs.worker.poller import Poller
 
@@ -53,7 +54,7 @@ class Listener:
 
     def _announce(self) -> None:
         if time.monotonic() >= self._renew_at:
-            self._storage.set_value(event_publisher.LISTENERS, b"1", LINGER_SECONDS)
+            self._storage.set_value(LISTENERS, b"1", LINGER_SECONDS)
             self._renew_at = time.monotonic() + LINGER_SECONDS / 6
 
     def tick(self, notified: set[str], is_poll: bool) -> bool:

@@ -36,10 +36,13 @@ def matches(kind: str, binding_key: str, routing_key: str) -> bool:
     return kind == "fanout" or binding_key == routing_key
 
 
-def save_binding(storage: Storage, exchange: str, kind: str, key: str, queue: str) -> None:
-    """So that a sender that knows only the exchange can reach the queue."""
-    if isinstance(storage, FullStorage):
-        storage.add_member(f"bindings:{exchange}", json.dumps([kind, key, queue]), None)
+def save_bindings(storage: FullStorage, bindings: Iterable[tuple[str, str, str, str]]) -> None:
+    """So that a sender that knows only the exchange can reach the queue.
+
+    Each is an exchange, its type, a routing key and a queue.
+    """
+    pairs = [(f"bindings:{exchange}", json.dumps(rest)) for exchange, *rest in sorted(bindings)]
+    storage.add_members(pairs, None)
 
 
 def destinations(

@@ -36,3 +36,9 @@ def _parse(eta: Any) -> Any:
 
 def has_expired(headers: dict[str, Any]) -> bool:
     return bool((expires := headers.get("expires")) and not seconds_until(expires, None))
+
+
+def claim_seconds(round_trip: float) -> float:
+    """How long the jobs of one claim should take, which is also how long an urgent job, a pause or
+    a cancel may have to wait. Far from the storage it is longer, or workers would mostly wait."""
+    return min(max(0.025, 4 * round_trip), 0.2)

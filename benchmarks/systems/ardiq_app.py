@@ -30,7 +30,8 @@ def send_each(items):
 
 def send_many(items):
     async def send():
-        while chunk := list(islice(items, 1000)):
+        # It times out on a thousand large jobs at once.
+        while chunk := list(islice(items, work.SETUP.get("chunk", 1000))):
             await app.enqueue_many(map(run.prepare, chunk))
 
     loop.run_until_complete(send())

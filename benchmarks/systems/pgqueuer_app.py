@@ -1,4 +1,4 @@
-"""PgQueuer on asyncpg and uvloop, fetching 100 at a time."""
+"""PgQueuer on asyncpg and uvloop, fetching 100 at a time, or 4 large jobs."""
 
 import asyncio
 import json
@@ -52,7 +52,7 @@ async def serve(found):
             await asyncio.sleep(work.SLEEP)
         work.finish(json.loads(job.payload))
 
-    await manager.run(batch_size=100)
+    await manager.run(batch_size=work.SETUP.get("chunk", 100))
 
 
 if __name__ == "__main__":

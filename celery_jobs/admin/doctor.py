@@ -40,7 +40,8 @@ def _storage(runtime: Runtime) -> Iterator[Finding]:
     yield Finding("storage", "ok", f"{kind} answers, has a known schema and evicts no jobs")
     if path := runtime.storage_file:
         yield Finding("storage", "ok", f"the file is {path}")
-    for warning in full_storage(runtime).warnings():
+    storage = full_storage(runtime)
+    for warning in (*storage.warnings(), *storage.slowdowns()):
         yield Finding("storage", "warning", warning)
 
 

@@ -80,21 +80,14 @@ class StorageBackend(ResultStore):
             return storing
         _stored_member.set(task_id)
         pin = self._key(request.group, ".open")
-        return storing._replace(is_deferred=False, ttl=self._chord_ttl(), pin=pin)
+        is_own = storing.is_deferred and storing.skips_read  # `_join` then stores it.
+        return storing._replace(is_deferred=is_own, ttl=self._chord_ttl(), pin=pin)
 
     def on_chord_part_return(self, request: Any, state: str, result: Any, **_: Any) -> None:
         """Members are counted by id, so one that runs twice cannot start the body early."""
         if not (group := request.group):
             return
-        ttl = self._chord_ttl()
-        if _stored_member.get() != request.id:  # It ignores its result, which the body needs.
-            self._use(
-                lambda storage: storage.add_member(self._key(group, ".ignored"), request.id, ttl)
-            )
-            self.store_result(request.id, result, state, request=request)
-        _stored_member.set(None)
-        ended = self._use(lambda storage: storage.add_member(self._key(group, ""), request.id, ttl))
-        size, is_done = self.mget([self._key(group, ".size"), self._key(group, ".done")])
+        ended, (size, is_done) = self._join(group, request, state, result)
         if is_done:  # This member has run again, after its chord had ended.
             self._close(group)
             return
@@ -102,6 +95,21 @@ class StorageBackend(ResultStore):
         if is_last and self._becomes_caller(group, request.id):
             self._call_body(group, maybe_signature(request.chord, app=self.app))
             self._close(group)
+
+    def _join(self, group: str, request: Any, state: str, result: Any) -> tuple[int, list[Any]]:
+        """Store the member's result and count it, in one write. Return how many have ended, the
+        chord's size, and whether it is done."""
+        sets, attempt, ttl = [self._key(group, "")], current_attempt.get(), self._chord_ttl()
+        if _stored_member.get() != request.id:  # It ignores its result, which the body needs.
+            sets.append(self._key(group, ".ignored"))
+            self.store_result(request.id, result, state, request=request)
+        _stored_member.set(None)
+        key = self.get_key_for_task(request.id)
+        results = [attempt.values.pop(key)] if attempt and key in attempt.values else []
+        pairs = [(name, request.id) for name in sets]
+        names = [self._key(group, ".size"), self._key(group, ".done")]
+        sizes, found = self._use(lambda storage: storage.add_members(pairs, ttl, results, names))
+        return sizes[0], found
 
     def _becomes_caller(self, group: str, member: str) -> bool:
         """Only one member may send the body. If that one dies first, its next run sends it."""

@@ -4,20 +4,21 @@ What Celery records as a claimed job ends is not written here. It is left on the
 worker stores it in one write with the job's outcome.
 """
 
+import hashlib
 import hmac
 import logging
 from collections.abc import Callable, Sequence
-from contextvars import ContextVar
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 from celery import states
 from celery.backends.base import KeyValueStoreBackend
-from kombu.utils.encoding import ensure_bytes
+from kombu.utils.encoding import bytes_to_str, ensure_bytes
 
+from celery_jobs import codec
 from celery_jobs.errors import QueueUnavailable, ResultDropped
 from celery_jobs.execution.attempt import current_attempt, wait_if_running
-from celery_jobs.runtime import runtime_of
+from celery_jobs.runtime import Runtime, runtime_of
 from celery_jobs.storage import Change, FullStorage, Value, require_full
 
 logger = logging.getLogger(__name__)
@@ -44,9 +45,6 @@ class Storing(NamedTuple):
     pin: str | None = None
 
 
-_storing: ContextVar[Storing] = ContextVar("celery_jobs.storing", default=Storing())  # noqa: B039
-
-
 class _DroppedMeta(dict[str, Any]):
     """Has the task's true state: `get()` on a later step of a chain would raise for a FAILURE."""
 
@@ -67,9 +65,13 @@ class ResultStore(KeyValueStoreBackend):  # type: ignore[misc]
     supports_native_join = True
     supports_result_compression = True
 
+    @cached_property
+    def _runtime(self) -> Runtime:
+        return runtime_of(self.app)
+
     @property
     def _storage(self) -> FullStorage:
-        return require_full(runtime_of(self.app).storage, 'result_backend = "jobs"')
+        return require_full(self._runtime.storage, 'result_backend = "jobs"')
 
     def _use[T](self, operation: Callable[[FullStorage], T]) -> T:
         return wait_if_running(partial(operation, self._storage))
@@ -82,13 +84,13 @@ class ResultStore(KeyValueStoreBackend):  # type: ignore[misc]
     def mget(self, keys: Sequence[str]) -> list[bytes | None]:
         attempt = current_attempt.get()
         found = {key: value.data for key, value in attempt.values.items()} if attempt else {}
-        if not _storing.get().skips_read and (rest := [key for key in keys if key not in found]):
+        if rest := [key for key in keys if key not in found]:
             found |= zip(rest, self._use(lambda storage: storage.get_values(rest)), strict=True)
         return [self._checked(key, found.get(key)) for key in keys]
 
     def _marker(self, key: str, state: str) -> str:
-        salt = wait_if_running(lambda: runtime_of(self.app).flow_salt)
-        signature = hmac.digest(salt, f"{state} {key}".encode(), "sha256")[:8].hex()
+        salt = wait_if_running(lambda: self._runtime.flow_salt)
+        signature = hashlib.blake2s(f"{state} {key}".encode(), digest_size=8, key=salt).hexdigest()
         return f"{_DROPPED}{state}:{signature}"
 
     def _checked(self, key: str, value: bytes | None) -> bytes | None:
@@ -96,7 +98,7 @@ class ResultStore(KeyValueStoreBackend):  # type: ignore[misc]
         if not (value and value.startswith(_DROPPED.encode())):
             return value
         state = _DROPPED_STATES.get(head := value.rpartition(b":")[0], "")
-        checks = runtime_of(self.app).encryption.requires
+        checks = self._runtime.encryption.requires
         genuine = not checks or hmac.compare_digest(value, self._marker(key, state).encode())
         return head if state and genuine else None
 
@@ -130,11 +132,18 @@ class ResultStore(KeyValueStoreBackend):  # type: ignore[misc]
         request: Any = None,
         **kwargs: Any,
     ) -> Any:
-        token = _storing.set(self._how_to_store(task_id, state, request))
-        try:
-            return super().store_result(task_id, result, state, traceback, request, **kwargs)
-        finally:
-            _storing.reset(token)
+        storing, result = (
+            self._how_to_store(task_id, state, request),
+            self.encode_result(result, state),
+        )
+        if storing.skips_read or self._get_task_meta_for(task_id)["status"] != states.SUCCESS:
+            meta = self._get_result_meta(result, state, traceback, request)
+            meta["task_id"] = bytes_to_str(task_id)
+            self._put(self.get_key_for_task(task_id), self.encode(meta), storing)
+        return result
+
+    def _encode(self, data: Any) -> tuple[str, str, bytes]:
+        return codec.dumps(data, self.serializer)
 
     def _how_to_store(self, task_id: str, state: str, request: Any) -> Storing:
         attempt = current_attempt.get()
@@ -148,7 +157,10 @@ class ResultStore(KeyValueStoreBackend):  # type: ignore[misc]
         return Storing(state, True, is_own and not attempt.has_stored_state)
 
     def set(self, key: str, value: str | bytes) -> None:
-        storing, attempt = _storing.get(), current_attempt.get()
+        self._put(key, value, Storing())
+
+    def _put(self, key: str, value: str | bytes, storing: Storing) -> None:
+        attempt = current_attempt.get()
         result = self._as_result(key, ensure_bytes(value), storing)
         if attempt and storing.is_deferred:
             attempt.values[key] = result

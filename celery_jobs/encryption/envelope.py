@@ -64,7 +64,7 @@ def unseal(
         )
     cipher = keyring.find(head[len(PREFIX) : _SALT]).cipher(head[_SALT:_NONCE])
     try:
-        plaintext = cipher.decrypt(head[_NONCE:], envelope[_CIPHERTEXT:], head)
+        plaintext = cipher.decrypt(head[_NONCE:], memoryview(envelope)[_CIPHERTEXT:], head)
     except InvalidTag:
         raise DecryptionError("The ciphertext is damaged or was tampered with") from None
     line, _, content = plaintext.partition(b"\n")

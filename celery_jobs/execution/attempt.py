@@ -102,6 +102,10 @@ class Attempt(Struct, eq=False):
     members: Sequence[Attempt] = ()
     #: Set by `process(force=True)`.
     is_forced: bool = False
+    #: Celery's `Request`, from the announcement of its arrival until it starts.
+    celery_request: Any = None
+    #: Until when, by the monotonic clock, it may start on places that were taken for it in advance.
+    admitted_until: float = 0.0
     #: Whether the storage has to record its start first.
     records_start: bool = False
     #: A prefork child that gets it later than this, by the monotonic clock, checks the claim.

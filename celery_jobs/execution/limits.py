@@ -5,12 +5,11 @@ from collections.abc import Sequence
 from functools import partial
 
 from celery_jobs.execution.attempt import Attempt, Cause, outlast_outage
-from celery_jobs.flow import engine, membership
+from celery_jobs.flow import admission, membership
 from celery_jobs.flow.rule import StartRequest
 from celery_jobs.storage import Record, require_full
+from celery_jobs.timing import claim_seconds
 
-#: How long "this batch has not been cancelled" is trusted for the other jobs of one claim.
-BATCH_CHECK_SECONDS = 0.025
 #: What the result of a job says, if it was dropped for one of these causes.
 REVOKED_AS = {
     Cause.CANCELLED: "revoked",
@@ -26,7 +25,8 @@ def admit(attempts: Sequence[Attempt]) -> None:
     records = [one.record for one in attempts if one.record]
     # A bulk call has passed its gate, which is the only rule that most bulk Jobs have.
     is_limited = rules and not (rules.bulk_size and len(rules.rules) == 1)
-    if is_limited or any(job.locks or (job.wait_queue and not rules) for job in records):
+    has_rules = is_limited or any(job.locks or (job.wait_queue and not rules) for job in records)
+    if has_rules and time.monotonic() > attempts[0].admitted_until:
         _check_rules(attempts, records)
     starting = {
         job.claim: one
@@ -43,12 +43,17 @@ def admit(attempts: Sequence[Attempt]) -> None:
 
 def _check_rules(attempts: Sequence[Attempt], records: Sequence[Record]) -> None:
     first, job, now = attempts[0], records[0], time.monotonic()
+    if not (first.is_late or first.is_bulk or admission.needs_admission(first.rules, job)):
+        return
     only_batch = not (first.rules or job.wait_queue) and membership.has_only_batch_lock(job.locks)
+    # That a batch has not been cancelled holds for the other jobs of the claim too.
     if only_batch and now < first.runtime.cleared.get((job.token, job.locks), 0):
         return
     outlast_outage(partial(_apply_rules, attempts, records))
     if only_batch and not first.stop:
-        first.runtime.cleared = {(job.token, job.locks): now + BATCH_CHECK_SECONDS}
+        ended = time.monotonic()
+        until = ended + claim_seconds(ended - now)
+        first.runtime.cleared = {(job.token, job.locks): until}
 
 
 def _apply_rules(attempts: Sequence[Attempt], records: Sequence[Record]) -> None:
@@ -63,13 +68,15 @@ def _apply_rules(attempts: Sequence[Attempt], records: Sequence[Record]) -> None
     for attempt, job in zip(attempts, records, strict=True):
         request = StartRequest(job, keys_of(attempt) if attempt.is_late else shared)
         if attempt.is_late and not attempt.stop:
-            attempt.stop = _AFTER_LATE_RULES.get(engine.apply_late(storage, rules, request))
+            attempt.stop = _AFTER_LATE_RULES.get(admission.apply_late(storage, rules, request))
         if not attempt.stop:
             waiting.append((attempt, request))
     if not waiting:
         return
     skip_gate = first.is_forced or first.is_bulk
-    verdict = engine.admit(storage, rules, [request for _, request in waiting], skip_gate=skip_gate)
+    verdict = admission.admit(
+        storage, rules, [request for _, request in waiting], skip_gate=skip_gate
+    )
     admitted, dropped = set(verdict.admitted), set(verdict.dropped)
     for attempt, request in waiting:
         if request.job.claim not in admitted:

@@ -15,7 +15,7 @@ from celery.result import AsyncResult
 from celery_jobs import parsing
 from celery_jobs.errors import ConfigurationError
 from celery_jobs.execution.verdicts import Release
-from celery_jobs.flow import engine, membership
+from celery_jobs.flow import admission, engine, membership
 from celery_jobs.flow.transaction import Transaction, transact
 from celery_jobs.job import Job
 from celery_jobs.publish import buffer, transactions
@@ -271,7 +271,7 @@ def _cancel(runtime: Runtime, id: str, only_abandoned: bool) -> bool:
         )
         members = islice(members, status.pending + status.failed)
         while jobs := list(islice(members, STEP_ROWS)):
-            engine.cancel_forbidden(storage, jobs)
+            admission.cancel_forbidden(storage, jobs)
     return done
 
 

@@ -7,7 +7,7 @@ from celery_jobs import parsing
 from celery_jobs.flow.rule import KeyFunction, Rule
 from celery_jobs.flow.transaction import Transaction
 from celery_jobs.storage import Claim, Record
-from celery_jobs.storage.counters import Limit
+from celery_jobs.storage.counters import Limit, places_held
 
 
 class Concurrency(Rule):
@@ -16,6 +16,7 @@ class Concurrency(Rule):
     kind = "concurrency"
     takes_lock = True
     has_wait_queue = True
+    reads_at_end = False
 
     def __init__(self, limit: int, key: KeyFunction | None = None, name: str | None = None) -> None:
         self.limit, self.key = parsing.integer("Concurrency's limit", limit, 1, 10_000), key
@@ -33,7 +34,8 @@ class Concurrency(Rule):
         transaction.live([claim for key in keys for claim in _holders(transaction, key)])
 
     def room(self, transaction: Transaction, key: str, head: Record) -> int:
-        return self.limit - len(transaction.live(_holders(transaction, key)))
+        serial = (transaction.peek(key) or {}).get("serial", ())
+        return self.limit - places_held(transaction.live(_holders(transaction, key)), serial)
 
     @classmethod
     def is_unused(cls, transaction: Transaction, key: str) -> bool:

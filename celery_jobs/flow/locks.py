@@ -1,18 +1,20 @@
 """Reads the locks that are recorded on jobs, and finds jobs by them."""
 
-import json
 from typing import Any
+
+import msgspec
 
 from celery_jobs.flow.transaction import Transaction
 from celery_jobs.storage import Record
 
 #: By the kind of rule. The first item of each lock is the key of the rule's state.
 Locks = dict[str, list[Any]]
+_decode = msgspec.json.Decoder(Locks).decode
 
 
 def parse_locks(text: str) -> Locks:
     """Locks of a kind that only a newer release knows are kept, and otherwise ignored."""
-    return json.loads(text) if text else {}
+    return _decode(text) if text else {}
 
 
 def has_lock(job: Record, key: str) -> bool:

@@ -4,6 +4,7 @@ import hmac
 import json
 import os
 from collections.abc import Iterable, Mapping
+from functools import lru_cache
 from typing import Any
 
 import msgspec
@@ -54,6 +55,11 @@ def scope_of(headers: Mapping[str, Any], names: Iterable[str]) -> Scope:
 
 
 def state_key(kind: str, owner: str, key: Any, salt: bytes, scope: Scope = ()) -> str:
+    derive = _derive_once if key is None else _derive
+    return derive(kind, owner, key, salt, scope)
+
+
+def _derive(kind: str, owner: str, key: Any, salt: bytes, scope: Scope) -> str:
     try:
         plain = msgspec.to_builtins(key, enc_hook=encode_other, str_keys=True, order="sorted")
         text = json.dumps([owner, plain, *scope], sort_keys=True)
@@ -63,3 +69,6 @@ def state_key(kind: str, owner: str, key: Any, salt: bytes, scope: Scope = ()) -
             "rule a key function that returns text, numbers, or lists or dicts of them"
         ) from None
     return f"{kind}:{hmac.digest(salt, text.encode(), 'sha256')[:16].hex()}"
+
+
+_derive_once = lru_cache(1024)(_derive)

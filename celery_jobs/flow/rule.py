@@ -43,6 +43,9 @@ class Rule:
     has_wait_queue: ClassVar[bool] = False
     #: Whether it records a lock on jobs.
     takes_lock: ClassVar[bool] = False
+    #: Whether `forbids` can be true, and whether `ended` reads the state of its lock's key.
+    may_forbid: ClassVar[bool] = False
+    reads_at_end: ClassVar[bool] = True
     #: What, besides the Job's name, tells its keys apart.
     key: KeyFunction | None = None
     #: Takes the place of the Job's name, so that several Jobs can share the keys.

@@ -61,6 +61,10 @@ class Rules:
     def takes_locks(self) -> bool:
         return any(rule.takes_lock for rule in self.rules)
 
+    @cached_property
+    def has_wait_queue(self) -> bool:
+        return any(rule.has_wait_queue for rule in self.rules)
+
     @property
     def features(self) -> str:
         names = [

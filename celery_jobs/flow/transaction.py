@@ -3,16 +3,26 @@
 import json
 import random
 import time
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import msgspec
 
 from celery_jobs.errors import Contention
 from celery_jobs.flow.counts import Counts
 from celery_jobs.storage import Change, Claim, FullStorage, Record, Wake
-from celery_jobs.storage.counters import Take
+from celery_jobs.storage.counters import Take, Taken
 from celery_jobs.storage.records import ClaimState
 
 MAX_ROUNDS = 200
+
+
+class Assumed(NamedTuple):
+    """What a transaction goes by in place of a read. Its write is refused if that was a mistake."""
+
+    claims: dict[Claim, ClaimState]
+    #: Only such as are used through `get` or `counts`.
+    values: Mapping[str, bytes | None] = {}
 
 
 class Transaction:
@@ -27,20 +37,20 @@ class Transaction:
         storage: FullStorage,
         names: Sequence[str],
         claims: Sequence[Claim],
-        assumed: dict[Claim, ClaimState] | None = None,
+        assumed: Assumed | None = None,
     ) -> None:
-        """With `assumed` states of the claims, nothing is read until it is needed."""
+        """With `assumed`, nothing is read until it is needed."""
         self.storage = storage
         self._now: float | None = None
         self._seen: dict[str, bytes | None] = {}
         if assumed is None:
             self._now, self._seen, self.held = storage.snapshot(names, claims)
         else:
-            self.held = assumed
+            self.held, self._seen = assumed.claims, dict(assumed.values)
         self.change = Change(claims=list(self.held), claim_states=self.held)
-        #: Places to take in the same write and, once it is applied, how many groups got one.
-        self.take: Take | None = None
-        self.taken = 0
+        #: Places to take in the same write and, afterwards, what each take got.
+        self.takes: list[Take] = []
+        self.taken: list[Taken] = []
         #: Each function is called once with its items: as the last step of the decision, or after
         #: the write has been applied.
         self.before_write: dict[Callable[[Transaction, list[Any]], None], list[Any]] = {}
@@ -64,11 +74,15 @@ class Transaction:
         if missing := [name for name in dict.fromkeys(names) if name not in self._seen]:
             self._seen |= self.storage.snapshot(missing).values
 
+    def counts_as_read(self) -> dict[str, bytes | None]:
+        """For a later transaction to assume. Counts that are out of date mostly still serve."""
+        return {name: self._seen[name] for name in self._counts}
+
     def peek(self, name: str) -> Any:
         """Read a value that may change before the write, unlike one from `get`."""
         if name not in self._values:
             self.load([name])
-            self._values[name] = json.loads(self._seen[name] or "null")
+            self._values[name] = msgspec.json.decode(self._seen[name] or b"null")
         return self._values[name]
 
     def get(self, name: str) -> Any:
@@ -124,9 +138,9 @@ class Transaction:
         for counts in self._counts.values():
             change.bounds += counts.bounds
             change.increments += counts.increments
-        if self.take:
-            taken = self.storage.commit_and_take(change, self.take)
-            self.taken = taken or 0
+        if self.takes:
+            taken = self.storage.commit_and_take(change, self.takes)
+            self.taken = taken or []
             return taken is not None
         writes = change.must_last or change.outcomes or change.wakes or change.frees
         return not writes or self.storage.commit(change)
@@ -137,7 +151,7 @@ def transact[T](
     decide: Callable[[Transaction], T],
     names: Iterable[str] = (),
     claims: Sequence[Claim] = (),
-    assumed: dict[Claim, ClaimState] | None = None,
+    assumed: Assumed | None = None,
 ) -> T:
     """Run `decide` until its write goes through. `names` are fetched ahead, to save round trips.
 

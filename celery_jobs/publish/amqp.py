@@ -96,9 +96,7 @@ class Publishing(AMQP):  # type: ignore[misc]
             runtime, task = self.runtime, self._task(name)
             secret, stored = builder.encrypts(runtime, name), is_stored(runtime, task)
             if isinstance(message.body, tuple):
-                builder.check_chain(runtime, message.body[2].get("chain"))
-                if runtime.encryption.writes:
-                    runtime.encryption.check(name, message.body[2], self.app._tasks)
+                builder.check_canvas(runtime, name, message.body[2], self.app._tasks)
             if secret and task:
                 backend.protect(task.backend)
             if errors := self._errors_so_far(task, message.headers):

@@ -164,12 +164,15 @@ def _continues_a_canvas(runtime: Runtime, job: NewJob) -> bool:
     )
 
 
-def check_chain(runtime: Runtime, steps: Any) -> None:
-    """Refuse a bulk Job in the middle of a chain, before the steps ahead of it have run."""
-    for step in (steps or ())[1:]:  # Celery lists the last step first.
+def check_canvas(runtime: Runtime, name: str, canvas: dict[str, Any], tasks: Any) -> None:
+    """Refuse a bulk Job in the middle of a chain, before the steps ahead of it have run, and a task
+    in clear that would carry an encrypted one's arguments."""
+    for step in (canvas.get("chain") or ())[1:]:  # Celery lists the last step first.
         task: Any = runtime.tasks.get(step["task"])
         if is_job(task) and task.bulk:
             raise _bulk_has_no_result(task.name)
+    if runtime.encryption.writes:
+        runtime.encryption.check(name, canvas, tasks)
 
 
 def _bulk_has_no_result(name: str) -> ConfigurationError:

@@ -114,11 +114,11 @@ class JobSender:
         if (template := self._template) is None or not template.is_current():
             template = self._template = Template(self._task, runtime_of(self._app))
         inherited, task_id = self._after.apply_async, task_id or new_id()
+        if PACKING in options and not steps.takes(self._task, args, kwargs):
+            # A step of a canvas. It is for this job to fail, and not for the one before it.
+            return self._app.send_task(self._task.name, args, kwargs, task_id=task_id, **options)
         if not rest and OPTIONS.issuperset(options) and template.can_replace(inherited):
             result = template.send(args or (), kwargs or {}, task_id, options)
             if result is not None:
                 return result
-        if PACKING in options and not steps.takes(self._task, args, kwargs):
-            # A step of a canvas. It is for this job to fail, and not for the one before it.
-            return self._app.send_task(self._task.name, args, kwargs, task_id=task_id, **options)
         return inherited(args, kwargs, task_id, *rest, **options)

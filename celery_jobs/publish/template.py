@@ -20,7 +20,7 @@ from celery.result import AsyncResult
 from celery.utils.saferepr import saferepr
 
 from celery_jobs import backend, codec, interruption, parsing
-from celery_jobs.definition.arguments.parameters import Call
+from celery_jobs.definition.arguments.parameters import PACKING, Call
 from celery_jobs.encryption.redaction import HIDDEN
 from celery_jobs.message import unusual_headers, usual_headers
 from celery_jobs.publish import builder
@@ -29,7 +29,10 @@ from celery_jobs.publish.result import LazyResult
 from celery_jobs.runtime import Runtime
 
 #: The options of `apply_async` that a template can apply. Celery applies any others.
-OPTIONS = frozenset({"priority", "queue", "countdown", "eta", "headers"})
+OPTIONS = frozenset({"priority", "queue", "countdown", "eta", "headers"}).union(
+    {"chain", "parent_id", "root_id", "reply_to", PACKING}  # Those of a chain's next step.
+)
+_ID_OPTIONS = frozenset({"parent_id", "root_id", "reply_to"})
 MAX_DESTINATIONS = 1000
 #: A task's options that Celery takes out before it uses the rest as the message's properties.
 _NOT_PROPERTIES = frozenset(
@@ -120,18 +123,25 @@ class Template:
         if to and parent and self._inherits_priority and "priority" not in to.properties:
             to = self._destination(queue, parent.request.delivery_info.get("priority"))
         is_usual = type(id) is str and type(args) in (tuple, list) and type(kwargs) is dict
+        is_usual &= all(type(options[name]) is str for name in options.keys() & _ID_OPTIONS)
         if not (to and is_usual and parsing.is_label(id)):
             return None
         if not 0 <= (option("countdown") or 0) <= parsing.MAX_SECONDS:
             return None
         if task.typing:
             task.__header__(*args, **kwargs)
-        secret, call = builder.encrypts(self._runtime, task.name), Call(args, kwargs)
+        secret, call = (
+            builder.encrypts(self._runtime, task.name),
+            Call(args, kwargs, option(PACKING)),
+        )
+        canvas = {} if (chain := option("chain")) is None else {"chain": chain}
+        if canvas:
+            builder.check_canvas(self._runtime, task.name, canvas, self._runtime.tasks)
         headers = self._headers_for(id, None if secret else call, options, parent)
         event = self._event and self._event_for(usual_headers(id) | headers, to)
-        properties = {"reply_to": app.thread_oid}
+        properties = {"reply_to": option("reply_to") or app.thread_oid}
         draft = Draft(
-            id, headers, properties, call, {}, self._serializer, self._compression, secret, True
+            id, headers, properties, call, canvas, self._serializer, self._compression, secret, True
         )
         if own := option("headers"):
             draft.id = own.get("id", id)
@@ -166,10 +176,13 @@ class Template:
             headers["kwargsrepr"] = saferepr(
                 shown.kwargs, amqp.kwargsrepr_maxsize, maxlevels=levels
             )
-        if not parent:
+        parent_id, root_id = options.get("parent_id"), options.get("root_id")
+        if parent:
+            parent_id = parent_id or parent.request.id
+            root_id = root_id or parent.request.root_id or parent.request.id
+        if not (parent_id or root_id):
             return headers
-        headers["parent_id"] = parent.request.id
-        headers["root_id"] = parent.request.root_id or parent.request.id or id
+        headers["parent_id"], headers["root_id"] = parent_id, root_id or id
         return unusual_headers(headers, id)
 
     def _destination(self, queue: Any, priority: Any) -> _Destination | None:
@@ -211,9 +224,8 @@ class Template:
         self._signal(signals.before_task_publish, **seen, **more)
         how = {"serializer": draft.serializer, "compression": draft.compression}
         options = {**properties, **how, "headers": seen["headers"]}
-        return Draft.of(seen["body"], options, draft.secret).checked(), self._route(
-            to.queue, properties
-        )
+        changed = Draft.of(seen["body"], options, draft.secret, draft.call.packing)
+        return changed.checked(), self._route(to.queue, properties)
 
     def _signal_after(self, draft: Draft, to: _Destination) -> None:
         seen = self._signal_arguments(draft, to)

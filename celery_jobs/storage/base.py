@@ -131,6 +131,9 @@ class Storage(ABC):
 class Watcher(ABC):
     """A file descriptor that turns readable when the storage has sent a notification."""
 
+    #: Whether it is a connection to a server, which could go silent unnoticed.
+    is_remote = False
+
     @abstractmethod
     def fileno(self) -> int: ...
 

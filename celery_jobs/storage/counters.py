@@ -6,7 +6,8 @@ the formats of schema 1, whose workers change them by compare-and-set and may ru
 - counts: an object whose fields are numbers, or lists of numbers, among others;
 - a window: `[[when these places become free, how many], …]`, oldest first;
 - a semaphore: `{"holders": [[job key, token], …], "lines": [[wait queue, queue], …]}`. A holder
-  keeps its place for as long as its claim holds. `lines` are woken when a place is freed.
+  keeps its place for as long as its claim holds. `lines` are woken when a place is freed. It may
+  also have `"serial": [token, …]`. The holders with such a token share one place.
 """
 
 from collections.abc import Mapping, Sequence
@@ -64,6 +65,9 @@ class Take(NamedTuple):
     #: Each is the claims, as (job key, token), that share a place. The first of them holds it.
     groups: Sequence[Sequence[tuple[int, str]]]
     queue: str
+    #: Whether the groups have one token and run one after the other, so that they can share one
+    #: place of a semaphore.
+    is_serial: bool = False
 
     def as_json(self) -> dict[str, Any]:
         """For a server's script. A semaphore has no `seconds`."""
@@ -71,7 +75,18 @@ class Take(NamedTuple):
             {name: value for name, value in limit._asdict().items() if value is not None}
             for limit in self.limits
         ]
-        return {"limits": limits, "groups": self.groups, "queue": self.queue}
+        return {**self._asdict(), "limits": limits}
+
+
+class Taken(NamedTuple):
+    #: How many of a take's groups got a place.
+    groups: int
+    #: Whether one of its windows has less than a tenth of its places left.
+    is_crowded: bool
+
+
+def places_held(holders: Sequence[tuple[int, str]], serial: Sequence[str]) -> int:
+    return len({token if token in serial else key for key, token in holders})
 
 
 def weighted_sum(fields: Mapping[str, Any], weights: Mapping[str, int]) -> float:

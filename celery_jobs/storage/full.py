@@ -1,11 +1,12 @@
 """The full storage interface, which SQLite, PostgreSQL and Redis implement."""
 
+import math
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from celery_jobs.errors import ConfigurationError
 from celery_jobs.storage.base import Storage
-from celery_jobs.storage.counters import Take
+from celery_jobs.storage.counters import Take, Taken
 from celery_jobs.storage.records import (
     WAITING,
     Change,
@@ -20,6 +21,8 @@ from celery_jobs.storage.records import (
 
 #: Watchers are notified under this topic when a queue is paused, or a claimed job is cancelled.
 CONTROL_TOPIC = "celery-jobs.pause"
+#: A value that exists while someone listens for events.
+LISTENERS = "listeners"
 
 
 class FullStorage(Storage):
@@ -32,6 +35,11 @@ class FullStorage(Storage):
 
     #: How long a published message can be read.
     MESSAGE_SECONDS = 60
+    #: Whether `LISTENERS` existed, and when that was found out, by the monotonic clock. Where it
+    #: saves a round trip, each `finish_and_claim` brings this up to date.
+    has_listeners = False, -math.inf
+    #: How many values one `commit` should depend on.
+    max_keys = 1000
     #: Whether it can have a memory limit, near which it drops results.
     drops_results = False
     #: Whether the jobs of an older schema are known to have their new fields filled in. No call
@@ -143,9 +151,21 @@ class FullStorage(Storage):
     def scan_values(self, prefix: str) -> Iterator[tuple[str, bytes, float | None]]:
         """The name, value and seconds to live of each value whose name starts like this."""
 
-    @abstractmethod
     def add_member(self, name: str, member: str, ttl: float | None) -> int:
         """Add to a set, restart its `ttl`, and return its size."""
+        [size], _ = self.add_members([(name, member)], ttl)
+        return size
+
+    @abstractmethod
+    def add_members(
+        self,
+        pairs: Sequence[tuple[str, str]],
+        ttl: float | None,
+        results: Sequence[Value] = (),
+        names: Sequence[str] = (),
+    ) -> tuple[list[int], list[bytes | None]]:
+        """In one write: store the `results` as `set_result` does, add each (name, member), and
+        then read the values of `names`. Return the sizes of the sets, and those values."""
 
     @abstractmethod
     def members(self, name: str) -> set[str]: ...
@@ -178,13 +198,13 @@ class FullStorage(Storage):
 
     def commit(self, change: Change) -> bool:
         """Apply all of it and return True, or none of it and return False."""
-        return self.commit_and_take(change, None) is not None
+        return self.commit_and_take(change, ()) is not None
 
     @abstractmethod
-    def commit_and_take(self, change: Change, take: Take | None) -> int | None:
-        """As `commit`, and return how many groups got a place, or None if the change is refused.
+    def commit_and_take(self, change: Change, takes: Sequence[Take]) -> list[Taken] | None:
+        """As `commit`. Return what each take got, or None for a refusal.
 
-        The take comes before the change's `locks`, which a job that it blocks does not get.
+        The takes come before the change's `locks`, which a job that they block does not get.
         """
 
     @abstractmethod
@@ -208,6 +228,13 @@ class FullStorage(Storage):
         It looks at up to `limit` wait queues after `cursor`, whatever their lengths, and returns
         the cursor to go on from: None after the last.
         """
+
+    def share_connections(self) -> None:
+        """For a worker: its threads are to wait for a connection in use, not open more at once."""
+
+    def slowdowns(self) -> list[str]:
+        """What is slowing the server down at this moment, each with its fix."""
+        return []
 
     def within(self, connection: object) -> FullStorage:
         """This storage, writing in the transaction of the driver's `connection`."""

@@ -16,11 +16,13 @@ class Subscriptions:
         self._storage = storage
         #: By queue, and then by exchange: its bindings, as (exchange type, routing key).
         self._bindings: defaultdict[str, dict[str, set[tuple[str, str]]]] = defaultdict(dict)
-        self._cursors: dict[tuple[str, str], str] = {}
+        self._cursors: dict[tuple[str, str], str | None] = {}
 
-    def add(self, queue: str, exchange: str, kind: str, key: str) -> None:
+    def add(self, queue: str, exchange: str, kind: str, key: str, *, from_now: bool) -> None:
+        """Without `from_now`, which takes a round trip, messages count from the first `read`."""
         if exchange not in self._bindings[queue]:
-            self._cursors[queue, exchange] = self._storage.read_published(exchange, None)[0]
+            end = self._storage.read_published(exchange, None)[0] if from_now else None
+            self._cursors[queue, exchange] = end
         self._bindings[queue].setdefault(exchange, set()).add((kind, key))
 
     def remove(self, queue: str) -> None:

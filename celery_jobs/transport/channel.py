@@ -69,9 +69,13 @@ class Channel(StdChannel):  # type: ignore[misc]
         transport, key = self.connection, routing_key or ""
         kind, durable = transport.exchanges.get(exchange, ("direct", True))
         if transport.subscriptions:
-            transport.subscriptions.add(queue, exchange, kind, key)
-            if queue not in transport.transient and durable:
+            is_lasting = queue not in transport.transient and durable
+            can_wait = is_lasting and transport.is_starting_worker
+            transport.subscriptions.add(queue, exchange, kind, key, from_now=not can_wait)
+            if is_lasting:
                 transport.saved_bindings.add(exchange, kind, key, queue)
+                if not can_wait:
+                    transport.saved_bindings.save()
 
     def queue_delete(self, queue: str, if_empty: bool = False, **_: Any) -> None:
         self.after_reply_message_received(queue)
@@ -158,7 +162,9 @@ class Channel(StdChannel):  # type: ignore[misc]
 
     def lend_to_worker(self) -> Fetcher:
         """A Celery worker takes the claimed jobs itself, and has a maintenance loop of its own."""
-        self._is_lent = True
+        self._is_lent, self.connection.is_starting_worker = True, False
+        if self.connection.subscriptions:
+            self.connection.saved_bindings.save()
         return self._open_fetcher()
 
     def basic_cancel(self, consumer_tag: str) -> None:

@@ -38,6 +38,8 @@ class Transport(base.Transport):  # type: ignore[misc]
         #: By name: the exchange's type, and whether it is durable.
         self.exchanges: dict[str, tuple[str, bool]] = {}
         self.transient: set[str] = set()
+        #: True while a worker declares its queues, which then take one round trip together.
+        self.is_starting_worker = False
 
     @cached_property
     def storage(self) -> Storage:

@@ -2,8 +2,6 @@
 
 import time
 
-#: A claim is sized to take this long, which bounds the wait of an urgent job, a pause or a cancel.
-CLAIM_SECONDS = 0.025
 MAX_CLAIM = 500
 
 
@@ -17,11 +15,11 @@ class BatchSize:
         """Measure from now on."""
         self._finished, self._since = finished, time.monotonic()
 
-    def next(self, finished: int) -> int:
-        """How many jobs the next claim should take."""
+    def next(self, finished: int, seconds: float) -> int:
+        """How many jobs the next claim should take, to last for these seconds."""
         if finished > self._finished:
-            seconds = max(time.monotonic() - self._since, 1e-9)
-            fits = CLAIM_SECONDS * (finished - self._finished) / seconds
+            taken = max(time.monotonic() - self._since, 1e-9)
+            fits = seconds * (finished - self._finished) / taken
             # Growing by steps keeps one quick job from pulling in a crowd of slow ones.
             self._size = int(max(1, min(fits, self._size * 4, MAX_CLAIM)))
             self.restart(finished)

@@ -1,5 +1,6 @@
 """The jobs that this process has claimed, from the claim until their outcomes are stored."""
 
+import math
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Sequence
@@ -9,15 +10,16 @@ from itertools import compress
 from celery_jobs.errors import Contention, QueueUnavailable
 from celery_jobs.settings import Settings
 from celery_jobs.storage import Claim, ClaimRequest, FullStorage, Outcome, Record, Storage
+from celery_jobs.ticker import Ticker
+from celery_jobs.timing import claim_seconds
 from celery_jobs.worker.health import StorageHealth
 from celery_jobs.worker.leases import LeaseKeeper
 from celery_jobs.worker.outcome_buffer import Finished, OutcomeBuffer
 from celery_jobs.worker.retention import FailureKeeper
 from celery_jobs.worker.stats import Stats
-from celery_jobs.worker.ticker import Ticker
 
-#: An outcome waits for the next claim for no longer than these two together.
-TICK_SECONDS, BUSY_SECONDS = 0.05, 0.04
+#: An outcome waits for the next claim for the length of so many claims, and then for the next tick.
+BUSY_CLAIMS, TICK_SECONDS = 1.6, 0.05
 #: The thread that stores late outcomes ends after this long without work.
 IDLE_SECONDS = 1.0
 
@@ -38,6 +40,8 @@ class Claims:
         self.closed = 0
         #: By queue: the jobs that have ended since it was last empty.
         self.processed: Counter[str] = Counter()
+        #: How long the jobs of one claim should take, given the quickest round trip so far.
+        self.seconds_each = claim_seconds(math.inf)
         #: Called, from any thread, when there may be a reason to claim.
         self.on_change: Callable[[], None] = lambda: None
         #: Called, from any thread, with the outcomes of these claims once they are stored.
@@ -59,8 +63,9 @@ class Claims:
     def take(self, queues: Sequence[str], limit: int, min_priority: int) -> list[Record]:
         """Store the waiting outcomes and claim more jobs, in one round trip."""
         request = ClaimRequest(queues, limit, self.leases.seconds, min_priority=min_priority)
-        jobs = self.outcomes.write(request)
+        began, jobs = time.monotonic(), self.outcomes.write(request)
         self._last_claim = time.monotonic()
+        self.seconds_each = min(self.seconds_each, claim_seconds(self._last_claim - began))
         self.hold(jobs)
         if self.paused:  # A queue that gives a job has been resumed.
             self.paused -= {job.queue for job in jobs}
@@ -201,7 +206,7 @@ class Claims:
             self.failures.trim()
             return TICK_SECONDS
         # While claims are being made this often, outcomes go with the next one.
-        is_busy = time.monotonic() - self._last_claim < BUSY_SECONDS
+        is_busy = time.monotonic() - self._last_claim < BUSY_CLAIMS * self.seconds_each
         with suppress(QueueUnavailable):
             if self.stats.is_due():
                 with self.health.contact():

@@ -51,7 +51,8 @@ class Completer:
 
         A bulk Job takes up to `limit` members, first from the undelivered jobs in `nearby`.
         """
-        decode(attempt, known)
+        if attempt.payload is None:
+            decode(attempt, known)
         assert attempt.record
         if attempt.record.lost > 1 and not self._quarantine.admit(attempt):
             attempt.finish([decide(attempt, Cause.SKIPPED)._replace(delay=QUARANTINE_SECONDS)])

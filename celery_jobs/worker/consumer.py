@@ -68,6 +68,12 @@ class Consumer(CeleryConsumer):  # type: ignore[misc]
         full_redis.tolerate(connection)
         return super().ensure_connected(connection)
 
+    def connect(self) -> Any:
+        connection = super().connect()
+        if self.runtime.broker is Broker.STORAGE:
+            connection.transport.is_starting_worker = True
+        return connection
+
     def update_strategies(self) -> None:
         for task in self.app.tasks.values():
             request.prepare(task, self.runtime)

@@ -9,13 +9,15 @@ from contextlib import suppress
 from celery_jobs.errors import Contention, QueueUnavailable
 from celery_jobs.storage import CONTROL_TOPIC, Record
 from celery_jobs.storage.records import CLAIM_BYTES, MAX_PRIORITY
-from celery_jobs.worker.batch_size import CLAIM_SECONDS
 from celery_jobs.worker.claims import Claims
 
 #: Some consumers run a job as it is delivered. The event loop gets a tick this often all the same.
 DELIVERY_SECONDS = 0.01
-#: How long a claimed job may wait for room in the consumer before it goes back.
-READ_AHEAD_SECONDS = 3 * CLAIM_SECONDS
+#: A claimed job may wait for room in the consumer for the length of so many claims.
+READ_AHEAD_CLAIMS = 3
+#: While jobs keep arriving, the storage is asked for the next delayed one no more often than this.
+#: Until then, an outcome that nothing waits for may wait for the next claim.
+DUE_SECONDS = 0.02
 
 
 class Budget:
@@ -65,6 +67,9 @@ class Fetcher:
         #: Called with a queue that has run dry, and how many of its jobs have ended since.
         self.on_empty: Callable[[str, int], None] = lambda queue, processed: None
         self._next_due = math.inf
+        #: When to ask for the next delayed job, and when that was last done.
+        self._ask_due_at, self._asked_due = math.inf, 0.0
+        self._read_ahead_until = 0.0
         claims.on_change = self._on_change
 
     def set_queues(self, queues: Iterable[str]) -> None:
@@ -92,10 +97,12 @@ class Fetcher:
         claims.leases.last_tick = now
         if is_poll or now >= self._next_due or not notified.isdisjoint(self.queues):
             self.may_have_jobs, self._next_due = True, math.inf
-        if not claims.health.is_down:
+        if claims.health.is_down:
+            self._ask_due_at = math.inf
+        else:
             try:
                 # Behind a slow job on this thread, a notification may not have been read yet.
-                has_waited = self.claimed and now > self.last_claim + READ_AHEAD_SECONDS
+                has_waited = self.claimed and now > self._read_ahead_until
                 if is_poll or has_waited or CONTROL_TOPIC in notified:
                     claims.read_marks()
                 self._refill()
@@ -104,11 +111,11 @@ class Fetcher:
             except QueueUnavailable:
                 pass
         delivered = self._hand_over(now)
-        self.next_tick = self._next_due
+        self.next_tick = min(self._next_due, math.inf if self.claimed else self._ask_due_at)
         if self.claimed and self.budget.room() > 0:
             self.wake()
-        elif self.claimed and now < self.last_claim + READ_AHEAD_SECONDS:
-            self.next_tick = min(self._next_due, self.last_claim + READ_AHEAD_SECONDS)
+        elif self.claimed and now < self._read_ahead_until:
+            self.next_tick = min(self.next_tick, self._read_ahead_until)
         elif self.claimed:
             self._give_back_surplus()
         return delivered
@@ -125,13 +132,20 @@ class Fetcher:
         if not is_dry and (limit := budget.wanted()) > 0:
             self.claimed += (jobs := self.fetch(limit, budget.min_priority))
             budget.note_claim(jobs)
-            if not self.may_have_jobs:
-                self._next_due = time.monotonic() + self.seconds_until_due()
-        elif not claims.open or (is_dry and claims.outcomes.is_awaited):
+            self._read_ahead_until = time.monotonic() + READ_AHEAD_CLAIMS * claims.seconds_each
+            self._ask_due_at = math.inf if self.may_have_jobs else self._asked_due + DUE_SECONDS
+        elif (is_dry and claims.outcomes.is_awaited) or not (claims.open or self._expects_more()):
             with suppress(Contention):  # The background thread goes on trying.
                 claims.flush()
-        if claims.processed and not self.may_have_jobs:
+        if not self.claimed and (now := time.monotonic()) >= self._ask_due_at:
+            self._ask_due_at, self._asked_due = math.inf, now
+            wait = self.seconds_until_due()
+            self._next_due = time.monotonic() + wait
+        if claims.processed and not (self.may_have_jobs or self._expects_more()):
             self._report_empty()
+
+    def _expects_more(self) -> bool:
+        return time.monotonic() < self._ask_due_at < math.inf
 
     def _hand_over(self, began: float) -> bool:
         claimed, still_open = self.claimed, self.claims.open

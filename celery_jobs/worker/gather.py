@@ -10,7 +10,7 @@ from celery.worker import state
 from celery_jobs.errors import QueueUnavailable
 from celery_jobs.execution.attempt import Attempt
 from celery_jobs.execution.stored_message import StoredMessage
-from celery_jobs.flow import engine
+from celery_jobs.flow import admission
 from celery_jobs.flow.gate import Gate
 from celery_jobs.flow.names import scope_of, state_key
 from celery_jobs.flow.rule import Refusal, StartRequest
@@ -122,7 +122,7 @@ class _Gathering:
             refusal: Refusal | None = gate.check_group(transaction, request, due)
             if refusal is None:
                 return float(gate.opened_at(transaction, request))
-            engine.block(transaction, jobs, name, refusal)
+            admission.block(transaction, jobs, name, refusal)
             return None
 
         names = [f"{name}:{self._record.queue}"]

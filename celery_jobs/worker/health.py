@@ -11,7 +11,7 @@ from contextlib import contextmanager
 
 from celery_jobs.errors import ConfigurationError, Contention, QueueUnavailable
 from celery_jobs.storage import Storage
-from celery_jobs.worker.ticker import Ticker
+from celery_jobs.ticker import Ticker
 
 logger = logging.getLogger(__name__)
 
@@ -25,6 +25,7 @@ UNREACHABLE = (QueueUnavailable, ConfigurationError, OSError)
 class StorageHealth:
     def __init__(self, storage: Storage) -> None:
         self.is_down = False
+        self.outages = 0
         #: Called, from another thread, when the storage answers again.
         self.on_recovery: Callable[[], None] = lambda: None
         self._storage = storage
@@ -61,6 +62,7 @@ class StorageHealth:
             logger.warning("The storage is available again")
 
     def _go_down(self, wait: float) -> None:
+        self.outages += not self.is_down
         self.is_down = True
         self._prober.start(wait)
 

@@ -10,9 +10,9 @@ from collections.abc import Callable, Container, Iterable
 
 from celery_jobs.errors import QueueUnavailable
 from celery_jobs.storage import Claim, Storage
+from celery_jobs.ticker import Ticker
 from celery_jobs.worker.health import StorageHealth
 from celery_jobs.worker.lease_process import LeaseProcess
-from celery_jobs.worker.ticker import Ticker
 
 logger = logging.getLogger(__name__)
 

@@ -13,15 +13,16 @@ from typing import Any
 from celery_jobs.errors import QueueUnavailable
 from celery_jobs.flow.wait_queues import WaitQueueCheck
 from celery_jobs.storage import FullStorage
+from celery_jobs.ticker import Ticker
+from celery_jobs.worker import stats
 from celery_jobs.worker.claims import Claims
 from celery_jobs.worker.heartbeat import Heartbeat
 from celery_jobs.worker.reaper import Reaper
-from celery_jobs.worker.ticker import Ticker
 
 MAX_INTERVAL_SECONDS = 1.0
 #: After it has woken a blocked job, the next one in that wait queue may soon have room too.
 FOLLOW_UP_SECONDS = 0.02
-PRUNE_SECONDS = 10.0
+PRUNE_SECONDS, FORGET_SECONDS = 10.0, 300.0
 
 
 class Maintenance:
@@ -36,7 +37,7 @@ class Maintenance:
         self._check = WaitQueueCheck(storage, tasks) if isinstance(storage, FullStorage) else None
         #: Called at the start of each round. It may raise `QueueUnavailable`.
         self.on_run: Callable[[], None] = lambda: None
-        self._next_run = self._next_pruning = 0.0
+        self._next_run = self._next_pruning = self._next_forgetting = 0.0
         self._quick_until = -math.inf
         self._ticker = Ticker("jobs-maintenance", self._tick, lambda: True)
 
@@ -61,6 +62,10 @@ class Maintenance:
         if now >= self._next_pruning:
             claims.failures.prune()
             self._next_pruning = now + PRUNE_SECONDS
+        if now >= self._next_forgetting and isinstance(claims.storage, FullStorage):
+            self._next_forgetting = now + FORGET_SECONDS
+            with claims.health.contact():
+                stats.forget_idle_queues(claims.storage)
 
     def wake_blocked_jobs(self) -> bool:
         """Return whether any had room."""

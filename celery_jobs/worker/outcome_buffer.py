@@ -33,7 +33,7 @@ class OutcomeBuffer:
         self.on_stored: Callable[[Sequence[Finished]], None] = lambda finished: None
         #: Gives the outcome to store in place of one that the storage has refused.
         self.on_refused: Callable[[Record, Exception], Outcome] | None = None
-        #: Whether something waits for one of the outcomes: a result, or a follow-up.
+        #: Whether something waits for one of the outcomes: a result, a follow-up or a lock.
         self.is_awaited = False
         self._storage, self._health = storage, health
         self._is_full = isinstance(storage, FullStorage)
@@ -41,6 +41,7 @@ class OutcomeBuffer:
         #: Those whose shared write failed. Each is written alone, so that it holds up no other.
         self._apart: deque[Finished] = deque()
         self._apart_from = 0.0
+        self._counts: dict[str, bytes | None] = {}
         self._writing = threading.RLock()
 
     def __len__(self) -> int:
@@ -49,7 +50,7 @@ class OutcomeBuffer:
     def add(self, finished: Finished) -> None:
         """Any thread may call it."""
         self._waiting.append(finished)
-        if finished.outcome.values or finished.outcome.follow_ups:
+        if finished.outcome.values or finished.outcome.follow_ups or finished.has_rules:
             self.is_awaited = True
 
     def write(self, request: ClaimRequest | None = None) -> list[Record]:
@@ -144,7 +145,7 @@ class OutcomeBuffer:
         outcomes = [one.outcome for one in batch if not one.has_rules]
         if len(outcomes) < len(batch):
             ruled = [(one.record, one.outcome) for one in batch if one.has_rules and one.record]
-            engine.store_outcomes(require_full(storage, "A flow rule"), ruled)
+            engine.store_outcomes(require_full(storage, "A flow rule"), ruled, self._counts)
         if not self._is_full and (follow_ups := [j for one in outcomes for j in one.follow_ups]):
             storage.push(follow_ups)  # First, as a repeat is better than a loss.
         if request:

@@ -35,7 +35,11 @@ class Poller:
         self.sources: list[Source] = []
         #: Called just before a remote control command is delivered.
         self.on_command: Callable[[], None] = lambda: None
-        self._storage, self._health, self._poll_seconds = storage, health, poll_seconds
+        #: Opens the source of notifications.
+        self.watch: Callable[[], Watcher | None] = storage.watch
+        self._health, self._poll_seconds = health, poll_seconds
+        #: How many outages there had been when it was opened.
+        self._outages = 0
         self._wake_reader, self._wake_writer = socket.socketpair()
         self._wake_reader.setblocking(False)
         self._wake_writer.setblocking(False)
@@ -49,6 +53,10 @@ class Poller:
         self._selector: selectors.BaseSelector | None = None
         self._timer: Any = None
         self._timer_at = math.inf
+
+    @property
+    def is_watching(self) -> bool:
+        return self._watcher is not None
 
     def wake(self) -> None:
         """Ask for a tick. Any thread may call it."""
@@ -143,9 +151,12 @@ class Poller:
         return delivered
 
     def _watch(self) -> None:
+        if self._outages != self._health.outages and self._watcher and self._watcher.is_remote:
+            self._drop_watcher()  # Its connection may have gone silent too.
+        self._outages = self._health.outages
         if self._watcher is None and not self._health.is_down:
             with suppress(QueueUnavailable), self._health.contact():
-                self._watcher = self._storage.watch()
+                self._watcher = self.watch()
             if self._watcher:
                 self._watcher_fd = self._watcher.fileno()
                 self._listen(self._watcher_fd, self._on_notification)

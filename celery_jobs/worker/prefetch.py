@@ -45,7 +45,7 @@ class PrefetchBudget(Budget):
         room = self.room()
         if room <= 0 or not self.is_hungry():
             return 0
-        ahead = self._batch_size.next(self._claims.closed)
+        ahead = self._batch_size.next(self._claims.closed, self._claims.seconds_each)
         # A prefetch of one job for each slot says that no job is to wait in a worker.
         may_read_ahead = self.reads_ahead and self.size > (self.concurrency or math.inf)
         return max(room, ahead) if may_read_ahead else room

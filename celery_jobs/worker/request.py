@@ -6,7 +6,7 @@ Under Celery's own pools it also carries the attempt to the pool and back. It de
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache, partial
 from typing import Any
 
@@ -31,6 +31,7 @@ from celery_jobs.storage import Outcome
 logger = logging.getLogger(__name__)
 
 _DEATHS = (WorkerLostError, SystemExit, KeyboardInterrupt)
+_AT_ONCE = nullcontext()
 
 
 def prepare(task: Any, runtime: Runtime) -> None:
@@ -40,6 +41,10 @@ def prepare(task: Any, runtime: Runtime) -> None:
     note_returns(task)
     if runtime.settings.keyring and task.MaxRetriesExceededError.__module__ == "celery.exceptions":
         task.MaxRetriesExceededError = redaction.MaxRetriesExceededError
+
+
+def is_prepared(task: Any) -> bool:
+    return isinstance(task.Request, type) and issubclass(task.Request, Request)
 
 
 @cache
@@ -181,9 +186,12 @@ class Request(CeleryRequest):  # type: ignore[misc]
             outcomes.append(bulk.end_member(member, cause, error, ""))
         return outcomes
 
-    @contextmanager
-    def _outcome_first(self) -> Iterator[None]:
+    def _outcome_first(self) -> AbstractContextManager[None]:
         """A broker's message is acknowledged only after its failure has been stored."""
+        return _AT_ONCE if self.attempt.record else self._holding_answers()
+
+    @contextmanager
+    def _holding_answers(self) -> Iterator[None]:
         answers = self._answers = list[Callable[[], None]]()
         try:
             yield

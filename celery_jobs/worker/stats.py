@@ -15,6 +15,8 @@ FIGURES = ("completed", "retried", "failed", "claimed", "waited_seconds")
 TOTAL = "stats:total"
 KEEP_SECONDS = 25 * 3600
 FLUSH_SECONDS = 3.0
+#: Above so many queues, the totals drop those that have had no job for so many minutes.
+KEPT_QUEUES, IDLE_MINUTES = 500, 60
 
 #: By the reason of an outcome, the figure that counts it.
 _FIGURE_OF = {"completed": "completed", "retry": "retried", "failed": "failed", "refused": "failed"}
@@ -25,12 +27,22 @@ def minute_name(instant: float) -> str:
 
 
 def totals(storage: FullStorage) -> dict[str, dict[str, float]]:
-    """By queue, since the storage was made."""
+    """By queue, since the storage was made or `forget_idle_queues` dropped the queue."""
     [value] = storage.get_values([TOTAL])
     return {
         queue: dict(zip(FIGURES, figures, strict=False))
         for queue, figures in json.loads(value or "{}").items()
     }
+
+
+def forget_idle_queues(storage: FullStorage) -> None:
+    """Every flush rewrites the totals, so they must not grow with each tenant's queue."""
+    now, values, _ = storage.snapshot([TOTAL])
+    if len(figures := json.loads(values[TOTAL] or "{}")) > KEPT_QUEUES:
+        minutes = storage.get_values([minute_name(now - 60 * back) for back in range(IDLE_MINUTES)])
+        active = {queue for minute in filter(None, minutes) for queue in json.loads(minute)}
+        if len(kept := {queue: figures[queue] for queue in active & figures.keys()}) < len(figures):
+            storage.commit(Change(values, values={TOTAL: (json.dumps(kept).encode(), None)}))
 
 
 class Stats:

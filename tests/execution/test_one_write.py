@@ -170,7 +170,7 @@ def test_an_outage_at_any_call_that_an_attempt_makes_repeats_nothing(
     for position in count(1):
         site.ledger.write_text("")
         site.configure(broker_url=url)
-        routing.save_binding(site.jobs.storage, "events", "topic", "mail.*", site.queue)
+        routing.save_bindings(site.jobs.storage, [("events", "topic", "mail.*", site.queue)])
         result = dispatch(ENDINGS[shape](Once.si("first")))
         site.configure()  # The worker has nothing cached.
         calls_left = position

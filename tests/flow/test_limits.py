@@ -1,8 +1,10 @@
 """Throttles and concurrency limits across several workers."""
 
+import random
 import time
 from bisect import bisect_left
 from collections import Counter
+from itertools import accumulate
 
 import pytest
 
@@ -22,6 +24,7 @@ from tests.support.flows import (
     AloneLimited,
     AlsoHourly,
     Both,
+    Brisk,
     Distinct,
     Hourly,
     Throttled,
@@ -224,3 +227,29 @@ def test_a_cancelled_job_never_starts(anywhere):
     anywhere.open("go")
     anywhere.gone(running)
     assert (sorted(anywhere.order()), waiting.state) == (["kept", "running"], "REVOKED")
+
+
+# Places that are taken for a whole claim
+
+
+def test_quick_jobs_keep_to_a_concurrency_limit_among_slow_ones(own_pool):
+    rng = random.Random(1)
+    scripts = [["sleep:0.3"] if rng.random() < 0.01 else [] for _ in range(1200)]
+    dispatch_many(Triple.s(str(n), *script) for n, script in enumerate(scripts))
+    own_pool.worker(app=APP, concurrency=6)
+    own_pool.until(lambda: len(own_pool.lines("end")) == len(scripts), 60)
+    steps = [(line["time"], 1) for line in own_pool.starts()]
+    steps += [(line["time"], -1) for line in own_pool.lines("end")]
+    assert 2 <= max(accumulate(step for _, step in sorted(steps))) <= 3
+    assert len(own_pool.starts()) == len(scripts)
+
+
+def test_quick_jobs_keep_to_a_throttle_among_slow_ones(own_pool):
+    rng = random.Random(1)
+    scripts = [["sleep:0.3"] if rng.random() < 0.003 else [] for _ in range(1600)]
+    dispatch_many(Brisk.s(str(n), *script) for n, script in enumerate(scripts))
+    own_pool.worker(app=APP, concurrency=3)
+    own_pool.until(lambda: len(own_pool.lines("end")) == len(scripts), 60)
+    times = sorted(line["time"] for line in own_pool.starts())
+    # A job writes its line a moment after it has been let in.
+    assert min(late - early for early, late in zip(times, times[503:], strict=False)) > 0.95

@@ -9,7 +9,6 @@ from unittest import mock
 
 import pytest
 from celery import Celery, Task, shared_task, signals
-from celery.app.defaults import DEFAULTS
 from celery.events.dispatcher import EventDispatcher
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
@@ -17,9 +16,11 @@ from sqlalchemy import create_engine
 
 from celery_jobs import Job, dispatch, dispatch_many
 from celery_jobs.encryption import serializer
+from celery_jobs.execution.attempt import Attempt
 from celery_jobs.message import Message
+from celery_jobs.publish.producer import TaskProducer
 from celery_jobs.runtime import runtime_of
-from tests.support.shop import Act, echo
+from tests.support.shop import Act, add, echo
 from tests.support.site import KEY_A
 
 LATER = datetime(2100, 1, 1, tzinfo=UTC)
@@ -145,7 +146,30 @@ def test_a_job_is_stored_the_same_however_it_was_sent(set_up, value, options, in
     assert stored(apply_async, connected(signals.after_task_publish, look)) == expected
 
 
-@pytest.mark.skipif("task_repr_maxlevels" not in DEFAULTS, reason="needs Celery 5.7")
+def test_a_chains_next_step_is_stored_the_same_without_celerys_send_task(set_up):
+    steps = Act.si("first", data=LATER) | Act.s().set(queue="mail") | add.s(2)
+
+    def follow_ups():
+        frozen = pickle.loads(saved)
+        frozen.apply_async(priority=3)
+        with mock.patch.object(Attempt, "add_follow_up") as add_follow_up:
+            assert set_up.jobs.process(1) == 1
+        return [opened(set_up, call.args[0]) for call in add_follow_up.call_args_list]
+
+    for n, step in enumerate(steps.tasks):
+        step.freeze(f"step {n}")
+    saved = pickle.dumps(steps)
+    with through_celery() as send_task:
+        expected = follow_ups()
+    assert (len(expected), send_task.call_count) == (1, 2)
+    spy = mock.patch.object(
+        TaskProducer, "publish", autospec=True, side_effect=TaskProducer.publish
+    )
+    with spy as publish:
+        assert follow_ups() == expected
+    assert publish.call_count <= 1, "Only the chain's first step may go through Celery"
+
+
 def test_task_repr_maxlevels_applies(site):
     site.configure(jobs_key=None, task_repr_maxlevels=1)
     [job] = pushed_by(site, lambda: Act.delay([["deep"]]))

@@ -35,7 +35,7 @@ class SlowLink(Proxy):
         self.rate = bytes_per_second
         super().__init__(url)
 
-    def _copy(self, source, target):
+    def _copy(self, source, target, client):
         with source, suppress(OSError):
             while data := source.recv(65536):
                 time.sleep(len(data) / self.rate)

@@ -12,7 +12,7 @@ import pytest
 import redis
 
 from celery_jobs import ConfigurationError, QueueUnavailable, dispatch, dispatch_many
-from celery_jobs.storage import open_storage
+from celery_jobs.storage import Outcome, open_storage
 from celery_jobs.testing import StorageContract
 from celery_jobs.testing.helpers import claim, ids, job
 from tests.support import servers
@@ -268,3 +268,45 @@ def test_the_password_is_in_no_report(site, start, setting):
         True,
         False,
     )
+
+
+# Managed Redis
+
+
+class Login(redis.credentials.CredentialProvider):
+    def get_credentials(self):
+        return "default", "secret"
+
+
+@pytest.mark.parametrize("prefix", ["", "jobs+"])
+@pytest.mark.parametrize(
+    ("options", "login", "query"),
+    [
+        ("--rename-command INFO hidden", "", ""),
+        ("--user app on >secret ~* &* +@all -@dangerous", "app:secret@", ""),
+        ("--requirepass secret", "", f"?credential_provider={__name__}.Login"),
+    ],
+    ids=["no INFO", "no dangerous commands", "credential provider"],
+)
+def test_managed_set_ups_work(site, start, prefix, options, login, query):
+    url = start(servers.Redis, *options.split()).url.replace("//", f"//{login}")
+    worker = site.configure(broker_url=prefix + url + query).worker(pool="default", app=APP).ready()
+    assert dispatch(Alone.s("job", data=1)).get(timeout=30) == 1
+    assert echo.delay(2).get(timeout=30) == 2
+    assert "unavailable" not in worker.logs()
+    assert any("allow INFO" in one for one in site.jobs.storage.warnings()) == (not query)
+
+
+def test_a_credential_provider_that_cannot_be_imported_is_refused():
+    with pytest.raises(ConfigurationError, match="credential_provider cannot be imported"):
+        open_storage("redis://127.0.0.1:1/0?credential_provider=nowhere.Login")
+
+
+def test_redis_forgets_the_names_of_queues_that_have_no_job(start):
+    storage = open_storage(start(servers.Redis).url)
+    names = [f"queue {n}" for n in range(300)]
+    storage.push([job(name, name) for name in names])
+    running, failed, *done = claim(storage, 299, *names)
+    storage.finish([Outcome(failed.claim, "fail"), *(Outcome(j.claim, "complete") for j in done)])
+    storage.maintain()
+    assert set(storage.queues()) == {running.queue, failed.queue, names[-1]}

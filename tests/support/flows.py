@@ -3,7 +3,7 @@
 import celery_jobs
 from celery_jobs import Concurrency, Debounce, Job, Throttle, Unique
 from celery_jobs.definition.arguments.parameters import Call
-from celery_jobs.flow import engine
+from celery_jobs.flow import admission
 from celery_jobs.flow.rule import StartRequest
 from celery_jobs.runtime import runtime_of
 from tests.support import shop
@@ -25,7 +25,7 @@ def admit(site, job, signature):
     task, call = site.app.tasks[job.name], Call(signature.args, signature.kwargs)
     rules = task.flow_rules
     request = StartRequest(job, rules.keys(task, call, runtime_of(site.app).flow_salt, ()))
-    verdict = engine.admit(site.jobs.storage, rules, [request], skip_gate=bool(rules.bulk_size))
+    verdict = admission.admit(site.jobs.storage, rules, [request], skip_gate=bool(rules.bulk_size))
     return bool(verdict.admitted)
 
 
@@ -35,6 +35,8 @@ UntilStarted = variant("until_started", unique=Unique(key=by_data, until="starte
 OncePerPeriod = variant("once_per_period", unique=Unique(period=1.5))
 Debounced = variant("debounced", debounce=Debounce(0.8, key=by_data))
 Throttled = variant("throttled", throttle=Throttle(20, per=1, key=by_data))
+Spacious = variant("spacious", throttle=Throttle(1_000_000))
+Brisk = variant("brisk", throttle=Throttle(500))
 Trickle = variant("trickle", throttle=Throttle(1, per=0.2), max_attempts=1)
 Hourly = variant("hourly", throttle=Throttle(1, per=3600, key=by_data, name="api"))
 AlsoHourly = variant("also_hourly", throttle=Throttle(1, per=3600, key=by_data, name="api"))

@@ -1,6 +1,7 @@
 """What a worker or runner does on a timer, and how it shares its time between queues."""
 
 import subprocess
+import time
 from collections import Counter
 
 import pytest
@@ -8,7 +9,7 @@ from kombu import Exchange
 
 from celery_jobs import dispatch, dispatch_many
 from celery_jobs.storage import ClaimRequest
-from celery_jobs.worker import heartbeat
+from celery_jobs.worker import heartbeat, stats
 from celery_jobs.worker.reaper import Reaper
 from tests.support.flows import variant
 from tests.support.shop import Act, plain
@@ -102,3 +103,22 @@ def test_a_worker_carries_on_in_full_with_a_storage_that_was_replaced(each_stora
     site.ended("routed")
     first = dispatch(Distinct.s("twin"), delay=3600)
     assert (site.other_app().tasks["maintained"].delay("twin").id, worker.alive) == (first.id, True)
+
+
+def test_the_totals_drop_idle_queues_once_there_are_many(each_storage):
+    storage, figures = each_storage.jobs.storage, stats.Stats()
+
+    def count(*queues):
+        for queue in queues:
+            figures.ended(queue, "completed")
+        figures.flush(storage)
+
+    count(*(f"tenant {n}" for n in range(stats.KEPT_QUEUES)))
+    for back in (0, 60):
+        storage.delete_value(stats.minute_name(time.time() - back))
+    stats.forget_idle_queues(storage)
+    assert len(stats.totals(storage)) == stats.KEPT_QUEUES
+    count("tenant 1", "other")
+    stats.forget_idle_queues(storage)
+    found = stats.totals(storage)
+    assert {queue: found[queue]["completed"] for queue in found} == {"tenant 1": 2, "other": 1}

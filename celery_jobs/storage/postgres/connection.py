@@ -74,6 +74,8 @@ class Connection(psycopg.Connection[Any]):
 
 
 class Listener(Watcher):
+    is_remote = True
+
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
 

@@ -1,5 +1,6 @@
 -- The operations that storage/counters.py describes, and the atomic write that they are part of.
 -- Each caller of `read_json` holds the value's advisory lock, as schema 1's `expect` takes it.
+-- The functions that only `apply_change` calls run under its settings.
 
 -- name: counters_2
 CREATE FUNCTION {schema}.read_value(wanted text) RETURNS bytea
@@ -12,7 +13,7 @@ BEGIN
 END $$;
 
 CREATE FUNCTION {schema}.write_value(wanted text, data bytea, ttl float8) RETURNS void
-LANGUAGE plpgsql {index_scans_only} AS $$
+LANGUAGE plpgsql AS $$
 BEGIN
     IF data IS NULL THEN
         DELETE FROM {schema}.vals WHERE name = wanted;
@@ -37,7 +38,7 @@ CREATE FUNCTION {schema}.number_of(field jsonb) RETURNS numeric LANGUAGE sql IMM
 $$;
 
 CREATE FUNCTION {schema}.increment(name text, amounts jsonb, fields jsonb, ttl float8)
-RETURNS void LANGUAGE plpgsql {index_scans_only} AS $$
+RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     stored jsonb := coalesce({schema}.read_json(name), jsonb_build_object());
     sums jsonb;
@@ -54,51 +55,72 @@ BEGIN
 END $$;
 
 CREATE FUNCTION {schema}.free(name text, keys jsonb) RETURNS void
-LANGUAGE plpgsql {index_scans_only} AS $$
+LANGUAGE plpgsql AS $$
 DECLARE
     semaphore jsonb := {schema}.read_json(name);
     holders jsonb;
 BEGIN
     SELECT jsonb_agg(holder) INTO holders FROM jsonb_array_elements(semaphore->'holders') AS holder
-    WHERE NOT keys @> (holder->0);
+    WHERE holder->0 NOT IN (SELECT jsonb_array_elements(keys));
     -- With no holder left, this is NULL and deletes the value.
     PERFORM {schema}.write_json(name, jsonb_set(semaphore, ARRAY['holders'], holders), NULL);
     PERFORM {schema}.wake(waiting->>0, waiting->>1, jsonb_array_length(keys), 0)
     FROM jsonb_array_elements(semaphore->'lines') AS waiting;
 END $$;
 
--- A limit's state, without the places that have become free, and its room.
-CREATE FUNCTION {schema}.read_limit(
-    name text, places bigint, is_window boolean, groups jsonb, clock float8,
-    OUT kept jsonb, OUT room bigint
-) LANGUAGE plpgsql {index_scans_only} AS $$
-DECLARE
-    stored jsonb := {schema}.read_json(name);
-    holders jsonb;
-    may_be_full boolean :=
-        jsonb_array_length(stored->'holders') + jsonb_array_length(groups) > places;
+CREATE FUNCTION {schema}.places_held(holders jsonb, serial jsonb) RETURNS bigint
+LANGUAGE plpgsql IMMUTABLE AS $$
 BEGIN
-    IF is_window THEN
-        SELECT coalesce(jsonb_agg(slice), '[]'), places - coalesce(sum((slice->1)::bigint), 0)
-        INTO kept, room FROM jsonb_array_elements(stored) AS slice WHERE (slice->0)::float8 > clock;
-    ELSE
-        SELECT coalesce(jsonb_agg(holder), '[]'), places - count(*) INTO holders, room
-        FROM jsonb_array_elements(stored->'holders') AS holder
-        WHERE holder->0 NOT IN (SELECT claims->0->0 FROM jsonb_array_elements(groups) AS claims)
-          AND (NOT may_be_full OR EXISTS (
-              SELECT 1 FROM {schema}.jobs j WHERE j.key = (holder->0)::bigint AND j.token = holder->>1
-          ));
-        kept := jsonb_build_object('holders', holders, 'lines', coalesce(stored->'lines', '[]'));
-    END IF;
-    room := greatest(room, 0);
+    RETURN (
+        SELECT count(DISTINCT (holder->>(serial ? (holder->>1))::integer) COLLATE "C")
+        FROM jsonb_array_elements(holders) AS holder
+    );
 END $$;
 
--- Returns how many of the groups got a place.
-CREATE FUNCTION {schema}.take(limits jsonb, groups jsonb, queue text) RETURNS integer
-LANGUAGE plpgsql {index_scans_only} AS $$
+-- A limit's state, without the places that have become free, and its room.
+CREATE FUNCTION {schema}.read_limit(
+    wanted jsonb, groups jsonb, is_serial boolean, clock float8, OUT kept jsonb, OUT room bigint
+) LANGUAGE plpgsql AS $$
+DECLARE
+    stored jsonb := {schema}.read_json(wanted->>'name');
+    places bigint := wanted->'places';
+    own_token text := groups->0->0->>1;
+    holders jsonb;
+    serial jsonb;
+BEGIN
+    IF wanted ? 'seconds' THEN
+        SELECT coalesce(jsonb_agg(slice), '[]'), greatest(places - coalesce(sum((slice->1)::bigint), 0), 0)
+        INTO kept, room FROM jsonb_array_elements(stored) AS slice WHERE (slice->0)::float8 > clock;
+        RETURN;
+    END IF;
+    serial := coalesce(stored->'serial', '[]') - own_token;
+    SELECT coalesce(jsonb_agg(holder), '[]') INTO holders
+    FROM jsonb_array_elements(stored->'holders') AS holder
+    WHERE holder->0 NOT IN (SELECT claims->0->0 FROM jsonb_array_elements(groups) AS claims);
+    room := places - {schema}.places_held(holders, serial);
+    IF room < (CASE WHEN is_serial THEN 1 ELSE jsonb_array_length(groups) END) THEN
+        SELECT coalesce(jsonb_agg(holder), '[]') INTO holders FROM jsonb_array_elements(holders) AS holder
+        WHERE holder->>1 = (SELECT token FROM {schema}.jobs WHERE key = (holder->0)::bigint {by_key});
+        room := greatest(places - {schema}.places_held(holders, serial), 0);
+    END IF;
+    SELECT coalesce(jsonb_agg(token), '[]') INTO serial FROM jsonb_array_elements(serial) AS token
+    WHERE holders @> jsonb_build_array(jsonb_build_array(token));
+    IF is_serial AND room > 0 THEN
+        room := jsonb_array_length(groups) + (CASE WHEN room > 1 THEN (wanted->'wakes')::bigint ELSE 0 END);
+        serial := serial || to_jsonb(own_token);
+    END IF;
+    kept := jsonb_strip_nulls(jsonb_build_object(
+        'holders', holders, 'lines', coalesce(stored->'lines', '[]'), 'serial', nullif(serial, '[]')
+    ));
+END $$;
+
+-- Returns the fields of a `Taken`.
+CREATE FUNCTION {schema}.take(limits jsonb, groups jsonb, queue text, is_serial boolean)
+RETURNS integer[] LANGUAGE plpgsql AS $$
 DECLARE
     clock float8 := date_part('epoch', clock_timestamp());
     taken bigint := jsonb_array_length(groups);
+    is_crowded boolean := FALSE;
     full_limit jsonb;
     found_limits jsonb := '[]';
     one jsonb;
@@ -109,7 +131,7 @@ DECLARE
     waiting jsonb;
 BEGIN
     FOR one IN SELECT jsonb_array_elements(limits) LOOP
-        l := {schema}.read_limit(one->>'name', (one->'places')::bigint, one ? 'seconds', groups, clock);
+        l := {schema}.read_limit(one, groups, is_serial, clock);
         found_limits := found_limits || (one || to_jsonb(l));
         IF l.room < taken THEN
             taken := l.room;
@@ -117,9 +139,9 @@ BEGIN
         END IF;
     END LOOP;
     IF full_limit IS NOT NULL THEN
-        PERFORM {schema}.finish(NULL, NULL, jsonb_agg(jsonb_build_object(
+        PERFORM {schema}.finish(NULL, NULL, jsonb_build_object('outcomes', jsonb_agg(jsonb_build_object(
             'key', claim->0, 'token', claim->1, 'action', 'block', 'wait_queue', full_limit->'wait_queue'
-        )), NULL)
+        ))), NULL)
         FROM jsonb_array_elements(groups) WITH ORDINALITY AS g (claims, n),
              jsonb_array_elements(claims) AS claim
         WHERE n > taken;
@@ -127,11 +149,12 @@ BEGIN
     FOR l IN SELECT *, name IS NOT DISTINCT FROM full_limit->>'name' AS is_full
         FROM jsonb_to_recordset(found_limits) AS found_limit (
             name text, wait_queue text, seconds float8, step float8, wakes integer, pause float8,
-            kept jsonb, room bigint
+            places bigint, kept jsonb, room bigint
         )
     LOOP
         state := l.kept;
         remaining := l.room - taken;
+        is_crowded := is_crowded OR (l.seconds IS NOT NULL AND remaining * 10 < l.places);
         IF l.seconds IS NOT NULL AND taken > 0 THEN
             ends := ceil((clock + l.seconds) / l.step) * l.step;
             IF (state->-1->0)::float8 >= ends THEN
@@ -143,7 +166,7 @@ BEGIN
             PERFORM {schema}.write_json(l.name, state, ends - clock + 1);
         ELSIF l.seconds IS NULL AND (taken > 0 OR remaining = 0) THEN
             waiting := jsonb_build_array(CASE WHEN l.is_full THEN l.wait_queue ELSE l.name END, queue);
-            PERFORM {schema}.write_json(l.name, jsonb_build_object(
+            PERFORM {schema}.write_json(l.name, state || jsonb_build_object(
                 'holders', state->'holders' || (
                     SELECT coalesce(jsonb_agg(claims->0), '[]')
                     FROM jsonb_array_elements(groups) WITH ORDINALITY AS g (claims, n) WHERE n <= taken
@@ -160,16 +183,16 @@ BEGIN
             PERFORM {schema}.wake(l.wait_queue, queue, 1, (state->0->0)::float8 - clock);
         END IF;
     END LOOP;
-    RETURN taken;
+    RETURN ARRAY[taken, is_crowded::integer];
 END $$;
 
--- Applies a `Change`. Returns how many groups got a place, or NULL if the change is refused.
+-- Applies a `Change`. Returns what each take got, or NULL for a refusal.
 -- A refusal raises no error, because the server would log it.
 CREATE FUNCTION {schema}.apply_change(change jsonb, bodies bytea, counters_lock_timeout text)
-RETURNS integer LANGUAGE plpgsql {index_scans_only} AS $$
+RETURNS integer[] LANGUAGE plpgsql {index_scans_only} AS $$
 DECLARE
     usual_lock_timeout text := current_setting('lock_timeout');
-    taken integer := 0;
+    taken integer[];
     one record;
 BEGIN
     -- Leaving this block by its exception releases the locks, in an application's transaction too.
@@ -191,7 +214,10 @@ BEGIN
         IF EXISTS (
             SELECT 1 FROM jsonb_to_recordset(change->'expected')
                 AS expected (name text, start integer, size integer)
-            WHERE {schema}.read_value(name) IS DISTINCT FROM substring(bodies FROM start FOR size)
+            WHERE substring(bodies FROM start FOR size) IS DISTINCT FROM (
+                SELECT value FROM {schema}.vals WHERE name = expected.name
+                    AND (expires_at IS NULL OR expires_at > date_part('epoch', clock_timestamp()))
+            )
         ) OR EXISTS (
             SELECT 1 FROM jsonb_to_recordset(change->'bounds')
                 AS bound (name text, weights jsonb, at_least numeric, at_most numeric),
@@ -210,26 +236,28 @@ BEGIN
         SELECT count(*) FROM (
             SELECT 1 FROM jsonb_to_recordset(change->'claims')
                 AS c (key bigint, token text, locks text, cancelled boolean)
-            JOIN {schema}.jobs j ON j.key = c.key AND j.token = c.token
+            JOIN {schema}.jobs j ON {joined_by_key} AND j.token = c.token
             WHERE c.locks IS NULL OR (j.ties, j.cancelled) = (c.locks, c.cancelled)
-            ORDER BY j.key FOR UPDATE OF j
+            ORDER BY c.key FOR UPDATE OF j
         ) AS held
     ) THEN
         RETURN NULL;
     END IF;
-    PERFORM {schema}.write_value(name, substring(bodies FROM start FOR size), ttl)
-    FROM jsonb_to_recordset(change->'values') AS v (name text, start integer, size integer, ttl float8);
-    IF change ? 'take' THEN
-        taken := {schema}.take(change->'take'->'limits', change->'take'->'groups', change->'take'->>'queue');
+    IF change ? 'values' THEN
+        PERFORM {schema}.write_values(change->'values', bodies);
     END IF;
+    taken := ARRAY(
+        SELECT {schema}.take(limits, groups, queue, is_serial) FROM jsonb_to_recordset(change->'takes')
+            AS wanted (limits jsonb, groups jsonb, queue text, is_serial boolean)
+    );
     IF change ? 'locks' THEN
         UPDATE {schema}.jobs j SET ties = c.locks
         FROM jsonb_to_recordset(change->'locks') AS c (key bigint, token text, locks text)
-        WHERE j.key = c.key AND j.token = c.token;
+        WHERE {joined_by_key} AND j.token = c.token;
     END IF;
     IF change ? 'finish' THEN
-        PERFORM {schema}.finish(keys::bigint[], string_to_array(tokens, ','), outcomes, bodies)
-        FROM jsonb_to_record(change->'finish') AS f (keys text, tokens text, outcomes jsonb);
+        PERFORM {schema}.finish(keys::bigint[], string_to_array(tokens, ','), rest, bodies)
+        FROM jsonb_to_record(change->'finish') AS f (keys text, tokens text, rest jsonb);
     END IF;
     IF change ? 'push' THEN
         PERFORM {schema}.push_jobs(jobs, bodies, has_rare_jobs, queues)
@@ -239,8 +267,8 @@ BEGIN
         UPDATE {schema}.jobs
         SET cancelled = TRUE, state = CASE WHEN token IS NULL THEN 'ready' ELSE state END,
             deadline = CASE WHEN token IS NOT NULL THEN deadline END
-        WHERE key = one.key AND state <> 'failed'
-        RETURNING pg_notify('{schema}', CASE WHEN token IS NULL THEN queue ELSE '{control_topic}' END)
+        WHERE key = one.key AND state <> 'failed' {by_key}
+        RETURNING {schema}.notify(CASE WHEN token IS NULL THEN queue ELSE '{control_topic}' END)
         INTO one;
     END LOOP;
     PERFORM {schema}.increment(name, amounts, fields, ttl) FROM jsonb_to_recordset(change->'increments')

@@ -25,6 +25,13 @@ _REFUSED_LOGINS = (
 )
 
 
+_NO_ROOM = ("too many connections", "too many clients", "remaining connection slots")
+
+
+class NoRoom(QueueUnavailable):
+    """The server, the database or the role has all the connections that it may have."""
+
+
 def translate(error: psycopg.Error) -> Exception:
     code, message = error.sqlstate or "", error.diag.message_primary or str(error)
     if code in (*ROLLED_BACK, _LOCK_TIMEOUT):
@@ -46,6 +53,11 @@ def translate(error: psycopg.Error) -> Exception:
 def translate_login(error: psycopg.OperationalError) -> Exception:
     if any(refusal in str(error) for refusal in _REFUSED_LOGINS):
         return ConfigurationError(f"PostgreSQL refuses the storage URL: {error}")
+    if any(refusal in str(error) for refusal in _NO_ROOM):
+        return NoRoom(
+            f"PostgreSQL has no connection to spare: {error}; a worker needs one for each child "
+            "and two more, so raise the limit, lower the concurrency, or use a pooler"
+        )
     return QueueUnavailable(f"PostgreSQL is unavailable: {error}")
 
 

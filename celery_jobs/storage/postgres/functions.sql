@@ -2,6 +2,16 @@
 -- Messages and values arrive joined in `bodies`; each has the `start` and `size` of its own part.
 
 -- name: functions_2
+-- In an application's transaction, NOTIFY would make its commit wait for all others that notify,
+-- and rule out a two-phase commit. So the sender notifies once that transaction has ended.
+CREATE FUNCTION {schema}.notify(topic text) RETURNS text LANGUAGE plpgsql AS $$
+BEGIN
+    IF current_setting('celery_jobs.quiet', TRUE) = 'on' THEN
+        RETURN NULL;
+    END IF;
+    RETURN pg_notify('{schema}', topic);
+END $$;
+
 CREATE FUNCTION {schema}.wake(wait_queue text, of_queue text, wanted integer, delay float8)
 RETURNS void LANGUAGE plpgsql {index_scans_only} AS $$
 DECLARE
@@ -12,13 +22,13 @@ BEGIN
     UPDATE {schema}.jobs
     SET state = CASE WHEN delay > 0 THEN 'blocked' ELSE 'ready' END,
         deadline = CASE WHEN delay > 0 THEN least(deadline, due) END
-    WHERE state || '' = 'blocked' AND key = ANY (ARRAY(
-        SELECT key FROM {schema}.jobs
+    WHERE state || '' = 'blocked' AND ctid = ANY (ARRAY(
+        SELECT ctid FROM {schema}.jobs
         WHERE line = wait_queue AND queue = of_queue AND state IN ('ready', 'blocked')
         ORDER BY priority DESC, key LIMIT wanted FOR UPDATE SKIP LOCKED
     ));
     IF FOUND THEN
-        PERFORM pg_notify('{schema}', of_queue);
+        PERFORM {schema}.notify(of_queue);
     END IF;
 END $$;
 
@@ -43,6 +53,49 @@ BEGIN
         SELECT ctid FROM {schema}.vals WHERE expires_at <= clock
         ORDER BY expires_at LIMIT wanted FOR UPDATE SKIP LOCKED
     ));
+END $$;
+
+-- A value with no `start` is deleted. Of those with the same name, the last counts.
+CREATE FUNCTION {schema}.write_values(items jsonb, bodies bytea) RETURNS void
+LANGUAGE plpgsql {index_scans_only} AS $$
+DECLARE
+    clock float8 := date_part('epoch', clock_timestamp());
+BEGIN
+    WITH wanted AS (
+        SELECT DISTINCT ON (name COLLATE "C") *
+        FROM ROWS FROM (jsonb_to_recordset(items) AS (name text, ttl float8, start integer, size integer))
+            WITH ORDINALITY
+        ORDER BY name COLLATE "C", ordinality DESC
+    ), deleted AS (
+        DELETE FROM {schema}.vals WHERE name = ANY (ARRAY(SELECT name FROM wanted WHERE start IS NULL))
+    )
+    INSERT INTO {schema}.vals (name, value, size, expires_at)
+    SELECT name, substring(bodies FROM start FOR size), 0, clock + ttl FROM wanted WHERE start > 0
+    ON CONFLICT (name) DO UPDATE SET value = excluded.value, expires_at = excluded.expires_at;
+    PERFORM {schema}.expire_values(jsonb_array_length(items) * {expired_per_write});
+END $$;
+
+-- Returns the sets' sizes.
+CREATE FUNCTION {schema}.add_members(pairs jsonb, ttl float8) RETURNS bigint[]
+LANGUAGE plpgsql {index_scans_only} AS $$
+DECLARE
+    clock float8 := date_part('epoch', clock_timestamp());
+    pair record;
+    sizes bigint[];
+    counted bigint;
+BEGIN
+    FOR pair IN SELECT one->>0 AS name, one->>1 AS member FROM jsonb_array_elements(pairs) AS one LOOP
+        -- `+ 0` keeps the planner from the index of expiry.
+        DELETE FROM {schema}.vals WHERE name = pair.name AND expires_at + 0 <= clock;
+        INSERT INTO {schema}.vals AS v (name, size, expires_at) VALUES (pair.name, 0, clock + ttl)
+        ON CONFLICT (name) DO UPDATE SET expires_at = excluded.expires_at RETURNING v.size INTO counted;
+        INSERT INTO {schema}.members VALUES (pair.name, pair.member) ON CONFLICT DO NOTHING;
+        IF FOUND THEN
+            UPDATE {schema}.vals SET size = size + 1 WHERE name = pair.name RETURNING size INTO counted;
+        END IF;
+        sizes := sizes || counted;
+    END LOOP;
+    RETURN sizes;
 END $$;
 
 -- A job leaves out the fields that have their usual value. Rare jobs are blocked or prunable.
@@ -79,43 +132,48 @@ BEGIN
         ) AS wait_queues;
     END IF;
     FOREACH topic IN ARRAY string_to_array(queues, chr(10)) LOOP
-        sent := pg_notify('{schema}', topic);  -- PERFORM would start the executor again.
+        sent := {schema}.notify(topic);  -- PERFORM would start the executor again.
     END LOOP;
 END $$;
 
--- `done` are the completed jobs that bring nothing else to store, and `outcomes` all the others.
+-- `done` are the completed jobs. `rest` has the other `outcomes`, and the `values` and `jobs` to store
+-- with any of them. The `owner` of those is an outcome's `number`, or a position in `done`.
+-- Its callers have set `index_scans_only`.
 -- An application's transaction may hold a row for long, and the worker has other jobs to end.
-CREATE FUNCTION {schema}.finish(done bigint[], done_tokens text[], outcomes jsonb, bodies bytea)
-RETURNS void LANGUAGE plpgsql {index_scans_only} SET lock_timeout = '250ms' AS $$
+CREATE FUNCTION {schema}.finish(done bigint[], done_tokens text[], rest jsonb, bodies bytea)
+RETURNS void LANGUAGE plpgsql SET lock_timeout = '250ms' AS $$
 DECLARE
     clock float8 := date_part('epoch', clock_timestamp());
+    owners bigint[];
     o record;
-    v record;
     refilled text;
     failure_bytes bigint;
     failures bigint := 0;
     bytes bigint := 0;
-    values_written integer := 0;
 BEGIN
-    IF cardinality(done) > 0 THEN
-        {complete}
+    WITH deleted AS (
+        DELETE FROM {schema}.jobs j
+        USING unnest(done, done_tokens) WITH ORDINALITY AS c (key, token, position)
+        WHERE {joined_by_key} AND j.token = c.token RETURNING position
+    )
+    SELECT array_agg(position) INTO owners FROM deleted;
+    IF rest IS NULL THEN
+        RETURN;
     END IF;
-    FOR o IN SELECT * FROM jsonb_to_recordset(outcomes) AS outcome (
+    FOR o IN SELECT * FROM jsonb_to_recordset(rest->'outcomes') AS outcome (
         key bigint, token text, action text, attempts integer, errors text, delay float8,
         prunable boolean, error text, wait_queue text, queue text, priority integer, start integer,
-        size integer, results jsonb, jobs jsonb, has_rare_jobs boolean, queues text
+        size integer, number bigint
     ) LOOP
         refilled := NULL;
         CASE o.action
-        WHEN 'complete' THEN
-            DELETE FROM {schema}.jobs WHERE key = o.key AND token = o.token;
         WHEN 'release' THEN
             UPDATE {schema}.jobs j
             SET state = CASE WHEN o.delay > 0 AND NOT cancelled THEN 'scheduled' ELSE 'ready' END,
                 deadline = CASE WHEN o.delay > 0 AND NOT cancelled THEN clock + o.delay END,
                 available_at = CASE WHEN o.delay > 0 THEN clock + o.delay ELSE available_at END,
                 token = NULL, started = started OR {started_while_locked}
-            WHERE key = o.key AND token = o.token RETURNING queue INTO refilled;
+            WHERE key = o.key AND token = o.token {by_key} RETURNING queue INTO refilled;
         WHEN 'requeue' THEN
             UPDATE {schema}.jobs
             SET state = CASE WHEN o.delay > 0 AND NOT cancelled THEN 'scheduled' ELSE 'ready' END,
@@ -124,17 +182,17 @@ BEGIN
                 attempts = o.attempts, errors = o.errors, started = FALSE,
                 queue = coalesce(o.queue, queue), priority = coalesce(o.priority, priority),
                 message = coalesce(substring(bodies FROM o.start FOR o.size), message)
-            WHERE key = o.key AND token = o.token RETURNING queue INTO refilled;
+            WHERE key = o.key AND token = o.token {by_key} RETURNING queue INTO refilled;
         WHEN 'block' THEN
             UPDATE {schema}.jobs j
             SET state = CASE WHEN cancelled THEN 'ready' ELSE 'blocked' END, line = o.wait_queue,
                 token = NULL, deadline = NULL, started = started OR {started_while_locked}
-            WHERE key = o.key AND token = o.token;
+            WHERE key = o.key AND token = o.token {by_key};
         WHEN 'fail' THEN
             UPDATE {schema}.jobs
             SET state = 'failed', failed_at = clock, token = NULL, deadline = NULL, started = FALSE,
                 attempts = o.attempts, errors = o.errors, prunable = o.prunable, error = o.error
-            WHERE key = o.key AND token = o.token
+            WHERE key = o.key AND token = o.token {by_key}
             RETURNING length(message) + octet_length(errors) INTO failure_bytes;
             IF FOUND AND o.prunable THEN
                 failures := failures + 1;
@@ -145,47 +203,41 @@ BEGIN
         IF refilled IS NOT NULL THEN
             PERFORM pg_notify('{schema}', refilled);
         END IF;
-        IF o.results IS NOT NULL THEN
-            FOR v IN SELECT * FROM jsonb_to_recordset(o.results)
-                AS value (name text, ttl float8, start integer, size integer)
-            LOOP
-                IF v.start IS NULL THEN
-                    DELETE FROM {schema}.vals WHERE name = v.name;
-                ELSE
-                    INSERT INTO {schema}.vals (name, value, size, expires_at)
-                    VALUES (v.name, substring(bodies FROM v.start FOR v.size), 0, clock + v.ttl)
-                    ON CONFLICT (name)
-                    DO UPDATE SET value = excluded.value, expires_at = excluded.expires_at;
-                    values_written := values_written + 1;
-                END IF;
-            END LOOP;
-        END IF;
-        IF o.jobs IS NOT NULL THEN
-            PERFORM {schema}.push_jobs(o.jobs, bodies, o.has_rare_jobs, o.queues);
-        END IF;
+        owners := owners || o.number;
     END LOOP;
     IF failures > 0 THEN
         PERFORM {schema}.add_usage(failures, bytes);
     END IF;
-    IF values_written > 0 THEN
-        PERFORM {schema}.expire_values(values_written * {expired_per_write});
+    IF coalesce(cardinality(owners), 0) < (rest->'count')::integer THEN  -- Some claims had ended.
+        SELECT rest || jsonb_object_agg(part, (
+            SELECT coalesce(jsonb_agg(item), '[]') FROM jsonb_array_elements(rest->part) AS item
+            WHERE (item->'owner')::bigint = ANY (owners)
+        )) INTO rest FROM unnest(ARRAY['values', 'jobs']) AS part;
+    END IF;
+    IF rest ? 'values' THEN
+        PERFORM {schema}.write_values(rest->'values', bodies);
+    END IF;
+    IF rest ? 'jobs' THEN
+        PERFORM {schema}.push_jobs(rest->'jobs', bodies, rest->'has_rare_jobs' = 'true', coalesce(rest->>'queues', ''));
     END IF;
 END $$;
 
+-- The first row is no job. It says, in `started`, whether anyone listens for events.
 CREATE FUNCTION {schema}.finish_and_claim(
-    done bigint[], done_tokens text[], outcomes jsonb, bodies bytea, queues text[], wanted integer,
+    done bigint[], done_tokens text[], rest jsonb, bodies bytea, queues text[], wanted integer,
     lease float8, reap boolean, lowest integer, max_bytes bigint, new_token text
 ) RETURNS SETOF {schema}.claimed_job
 LANGUAGE plpgsql {index_scans_only} SET lock_timeout = '250ms' AS $$
 DECLARE
     clock float8;
+    news {schema}.claimed_job;
 BEGIN
-    IF outcomes IS NOT NULL THEN
-        PERFORM {schema}.finish(done, done_tokens, outcomes, bodies);
-    ELSIF cardinality(done) > 0 THEN
-        {complete}
+    IF rest IS NOT NULL OR cardinality(done) > 0 THEN
+        PERFORM {schema}.finish(done, done_tokens, rest, bodies);
     END IF;
     clock := date_part('epoch', clock_timestamp());
+    news.started := (SELECT expires_at FROM {schema}.vals WHERE name = '{listeners}') > clock;
+    RETURN NEXT news;
     {claim}
 END $$;
 
@@ -203,16 +255,17 @@ BEGIN
     FOR c IN SELECT * FROM unnest(keys, tokens) AS claim (key, token) LOOP
         UPDATE {schema}.jobs SET deadline = until, started = started OR starting
         WHERE key = (
-            SELECT key FROM {schema}.jobs WHERE key = c.key AND token = c.token
+            SELECT key FROM {schema}.jobs WHERE key = c.key AND token = c.token {by_key}
             FOR NO KEY UPDATE SKIP LOCKED
-        );
+        ) {by_key};
         CONTINUE WHEN FOUND;
         IF starting THEN
             -- The lock may be that of `reap`. This waits for that one, but not for a cancellation.
-            PERFORM 1 FROM {schema}.jobs WHERE key = c.key AND token = c.token FOR KEY SHARE;
+            PERFORM 1 FROM {schema}.jobs WHERE key = c.key AND token = c.token {by_key} FOR KEY SHARE;
         END IF;
         INSERT INTO {schema}.leases AS l (key, token, deadline, started)
-        SELECT key, token, until, starting FROM {schema}.jobs WHERE key = c.key AND token = c.token
+        SELECT key, token, until, starting FROM {schema}.jobs
+        WHERE key = c.key AND token = c.token {by_key}
         ON CONFLICT (key, token)
         DO UPDATE SET deadline = excluded.deadline, started = l.started OR excluded.started;
         IF NOT FOUND THEN

@@ -9,7 +9,7 @@ from psycopg import errors
 from psycopg.rows import tuple_row
 
 from celery_jobs.errors import ConfigurationError, Contention, QueueUnavailable
-from celery_jobs.storage.full import CONTROL_TOPIC
+from celery_jobs.storage.full import CONTROL_TOPIC, LISTENERS
 from celery_jobs.storage.postgres.connection import Connection
 from celery_jobs.storage.sql import queries
 from celery_jobs.storage.sql.values import EXPIRED_PER_WRITE
@@ -136,6 +136,7 @@ def _scripts(schema: str) -> dict[str, str]:
         "functions.sql",
         "counters.sql",
         control_topic=CONTROL_TOPIC,
+        listeners=LISTENERS,
         schema=schema,
         expired_per_write=EXPIRED_PER_WRITE,
         **queries.load(__package__, "fragments.sql", schema=schema),

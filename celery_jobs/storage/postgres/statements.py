@@ -4,7 +4,8 @@ psycopg is slow to write an array. So lists of records go as JSON, and their mes
 joined in one parameter, `bodies`.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from itertools import repeat
 from string import Template
 from typing import Any
 
@@ -31,18 +32,20 @@ class _Placeholders(dict[str, str]):
 def load(schema: str) -> dict[str, str]:
     topic = f"CASE WHEN token IS NULL THEN queue ELSE '{CONTROL_TOPIC}' END"
     names = {
+        **queries.load(__package__, "fragments.sql", schema=schema),
         **queries.record_columns(empty_bytes="''::bytea"),
         **dict.fromkeys(_VIEWS.split(), f"{schema}.jobs"),
         **{t: f"{schema}.{t}" for t in ("members", "paused", "job_state", "schema_version")},
         "schema": schema,
         "values": f"{schema}.vals",
         "messages": f"{schema}.notices",
-        # With IN, the planner may read the whole table to find a few keys.
+        # With IN, the planner may read the whole table to find a few rows.
+        "row": "ctid",
         "among": "= ANY (ARRAY",
         "end_among": ")",
         "text_length": "octet_length",
         "skip_locked": "FOR UPDATE SKIP LOCKED",
-        "cancel_topic": f"pg_notify('{schema}', {topic})",
+        "cancel_topic": f"{schema}.notify({topic})",
     }
     loaded = queries.load_shared(**names) | queries.load(__package__, "queries.sql", **names)
     placeholders = _Placeholders(now="date_part('epoch', statement_timestamp())")
@@ -51,20 +54,29 @@ def load(schema: str) -> dict[str, str]:
 
 def parameters(name: str, values: dict[str, Any]) -> dict[str, Any]:
     """Turn the records among a statement's values into what its SQL takes."""
-    if name == "push":
+    if name in ("push", "push_quietly"):
         bodies = _Bodies()
         pushed = _push(values["jobs"], bodies)
         return {**pushed, "jobs": _json(pushed["jobs"]), "bodies": bodies.joined()}
     if name == "finish_and_claim":
         bodies = _Bodies()
         ended = _finish(values["outcomes"], bodies)
-        outcomes = ended["outcomes"] and _json(ended["outcomes"])
-        return {**values, **ended, "outcomes": outcomes, "bodies": bodies.joined()}
+        rest = ended["rest"] and _json(ended["rest"])
+        return {**values, **ended, "rest": rest, "bodies": bodies.joined()}
+    if name == "add_members":
+        bodies = _Bodies()
+        results = _json([_value(result, bodies) for result in values["results"]])
+        return {
+            **values,
+            "pairs": _json(values["pairs"]),
+            "results": results,
+            "bodies": bodies.joined(),
+        }
     if name == "renew":
         return values | _claims(values["claims"])
     if name == "apply_change":
         bodies = _Bodies()
-        change = _json(_change(values["change"], values["take"], bodies))
+        change = _json(_change(values["change"], values["takes"], bodies))
         return {**values, "change": change, "bodies": bodies.joined()}
     if name == "retry":
         return _retry(values["jobs"])
@@ -113,13 +125,24 @@ class _Job(msgspec.Struct, omit_defaults=True, gc=False):
     locks: str = ""
     scope: str = ""
     batch: str = ""
+    owner: int = 0
+
+
+class _Value(msgspec.Struct, omit_defaults=True, gc=False):
+    name: str
+    ttl: float | None
+    owner: int = 0
+    start: int | None = None
+    size: int | None = None
 
 
 def _json(rows: object) -> str:
     return msgspec.json.encode(rows).decode()
 
 
-def _push(jobs: Sequence[NewJob], bodies: _Bodies) -> dict[str, Any]:
+def _push(
+    jobs: Sequence[NewJob], bodies: _Bodies, owners: Iterable[int] = repeat(0)
+) -> dict[str, Any]:
     rows = [
         _Job(
             id=job.id,
@@ -138,8 +161,9 @@ def _push(jobs: Sequence[NewJob], bodies: _Bodies) -> dict[str, Any]:
             locks=job.locks,
             scope=job.scope,
             batch=job.batch,
+            owner=owner,
         )
-        for job in jobs
+        for job, owner in zip(jobs, owners, strict=False)
     ]
     return {
         "jobs": rows,
@@ -149,38 +173,48 @@ def _push(jobs: Sequence[NewJob], bodies: _Bodies) -> dict[str, Any]:
 
 
 def _finish(outcomes: Sequence[Outcome], bodies: _Bodies) -> dict[str, Any]:
-    completed, others = [], []
+    """The function `finish` describes its parameters. Parts that are empty are left out."""
+    completed: list[Claim] = []
+    others: list[dict[str, Any]] = []
+    values: list[_Value] = []
+    jobs: list[NewJob] = []
+    owners: list[int] = []
     for outcome in outcomes:
-        if outcome.action == "complete" and not (outcome.follow_ups or outcome.values):
+        if outcome.action == "complete":
             completed.append(outcome.claim)
+            number = len(completed)
         else:
-            others.append(_outcome(outcome, bodies))
-    return {**_claims(completed), "outcomes": others or None}
+            number = -1 - len(others)
+            others.append(_outcome(outcome, number, bodies))
+        for value in outcome.values:
+            values.append(_value(value, bodies, number))
+        if outcome.follow_ups:
+            jobs += outcome.follow_ups
+            owners += [number] * len(outcome.follow_ups)
+    parts = {"outcomes": others, "values": values, **_push(jobs, bodies, owners)}
+    rest = {name: part for name, part in parts.items() if part}
+    return {**_claims(completed), "rest": rest | {"count": len(outcomes)} if rest else None}
 
 
-def _outcome(outcome: Outcome, bodies: _Bodies) -> dict[str, Any]:
-    row: dict[str, Any] = {**outcome.claim._asdict(), "action": outcome.action}
-    if outcome.action != "complete":
-        for name in ("attempts", "errors", "delay", "prunable", "error", "wait_queue"):
-            row[name] = getattr(outcome, name)
+def _outcome(outcome: Outcome, number: int, bodies: _Bodies) -> dict[str, Any]:
+    fields = ("action", "attempts", "errors", "delay", "prunable", "error", "wait_queue")
+    row = {name: getattr(outcome, name) for name in fields}
+    row |= {**outcome.claim._asdict(), "number": number}
     if new := outcome.replacement:
         row |= {"queue": new.queue, "priority": new.priority, **bodies.place(new.message)}
-    if outcome.values:
-        row["results"] = [_value(value, bodies) for value in outcome.values]
-    if outcome.follow_ups:
-        row |= _push(outcome.follow_ups, bodies)
     return row
 
 
-def _value(value: Value, bodies: _Bodies) -> dict[str, Any]:
-    place = {} if value.data is None else bodies.place(value.data)
-    return {"name": value.name, "ttl": value.ttl, **place}
+def _value(value: Value, bodies: _Bodies, owner: int = 0) -> _Value:
+    if value.data is None:
+        return _Value(value.name, value.ttl, owner)
+    return _Value(value.name, value.ttl, owner, bodies.add(value.data), len(value.data))
 
 
-def _change(change: Change, take: Take | None, bodies: _Bodies) -> dict[str, Any]:
+def _change(change: Change, takes: Sequence[Take], bodies: _Bodies) -> dict[str, Any]:
     """Parts that are empty are left out."""
     counters = [*change.frees, *(increment.name for increment in change.increments)]
-    counters += [limit.name for limit in take.limits] if take else []
+    counters += [limit.name for take in takes for limit in take.limits]
     read = [*change.expected, *(bound.name for bound in change.bounds)]
     states = {claim: state._asdict() for claim, state in change.claim_states.items()}
     parts = {
@@ -190,7 +224,7 @@ def _change(change: Change, take: Take | None, bodies: _Bodies) -> dict[str, Any
         "claims": [claim._asdict() | states.get(claim, {}) for claim in change.claims],
         "bounds": [bound._asdict() for bound in change.bounds],
         "values": [_value(Value(name, *new), bodies) for name, new in change.values.items()],
-        "take": take and take.as_json(),
+        "takes": [take.as_json() for take in takes],
         "locks": [{**claim._asdict(), "locks": locks} for claim, locks in change.locks.items()],
         "finish": change.outcomes and _finish(change.outcomes, bodies),
         "push": change.jobs and _push(change.jobs, bodies),
@@ -198,7 +232,7 @@ def _change(change: Change, take: Take | None, bodies: _Bodies) -> dict[str, Any
         "increments": [increment._asdict() for increment in change.increments],
         "frees": change.frees,
         "wakes": [wake._asdict() for wake in change.wakes],
-        "expire": EXPIRED_PER_WRITE * (len(change.values) + len(counters)),
+        "expire": EXPIRED_PER_WRITE * len(counters),
     }
     return {name: part for name, part in parts.items() if part}
 

@@ -15,9 +15,11 @@ from psycopg.rows import tuple_row
 
 from celery_jobs.errors import ConfigurationError, StorageRefused
 from celery_jobs.storage.base import Watcher, interleave, new_token
-from celery_jobs.storage.counters import Take
+from celery_jobs.storage.counters import Take, Taken
+from celery_jobs.storage.full import CONTROL_TOPIC
 from celery_jobs.storage.postgres import errors, statements
 from celery_jobs.storage.postgres.connection import Connection, Listener
+from celery_jobs.storage.postgres.late_notifier import LateNotifier, Wanted
 from celery_jobs.storage.postgres.pool import Pool
 from celery_jobs.storage.postgres.schema import Schema
 from celery_jobs.storage.postgres.statements import check_size, parameters
@@ -29,21 +31,33 @@ from celery_jobs.storage.records import (
     NewJob,
     Outcome,
     Record,
+    Value,
 )
 from celery_jobs.storage.sql.queries import Statement, Written, to_record
 from celery_jobs.storage.sql.storage import SQLStorage
 
 #: Reads that a busy worker makes, and whose plan does not depend on their values.
 _PREPARED = ("next_due", "paused", "get_values")
+#: How long a worker's thread waits for a connection that is in use, before it opens another.
+SHARING_SECONDS = 0.25
+#: A snapshot is reported once it is this many transactions old, or this many seconds.
+LONG_TRANSACTIONS, LONG_SECONDS = 1000, 60
 
 
 class PostgresStorage(SQLStorage):
+    #: Each takes a lock, from a table that all connections share.
+    max_keys = 200
+    _owns_transactions = True
+
     def __init__(self, conninfo: str, schema: str = "celery_jobs", timeout: float = 5.0) -> None:
         self.schema = schema
         self._sql = statements.load(schema)
         self._schema = Schema(schema, timeout)
         self._pool = Pool(conninfo, timeout, self._set_up)
+        self._notifier = LateNotifier(self._notify_if_ended)
         self._is_direct = False
+        #: False once it is known that LISTEN does not work here.
+        self._may_listen = True
 
     def __reduce__(self) -> tuple[Any, ...]:
         return PostgresStorage, (self._pool.conninfo, self.schema, self._pool.timeout)
@@ -62,7 +76,8 @@ class PostgresStorage(SQLStorage):
             "token": new_token(),
             "max_bytes": CLAIM_BYTES,
         }
-        jobs = map(to_record, self._call("finish_and_claim", values))
+        news, *jobs = map(to_record, self._call("finish_and_claim", values))
+        self.has_listeners = bool(news.started), time.monotonic()
         by_queue: dict[str, list[tuple[int, Record]]] = {queue: [] for queue in request.queues}
         for job in sorted(jobs, key=lambda job: (-job.priority, job.key)):
             by_queue[job.queue].append((job.priority, job))
@@ -83,19 +98,40 @@ class PostgresStorage(SQLStorage):
         retried = sum(count for count, _ in self._call("retry", {"jobs": jobs}))
         return self._after_changing_failures(retried)
 
-    def commit_and_take(self, change: Change, take: Take | None) -> int | None:
+    def commit_and_take(self, change: Change, takes: Sequence[Take]) -> list[Taken] | None:
         is_a_workers = bool(change.claims or change.outcomes or change.locks)
         timeout = str(self._schema.lock_timeout_ms) if is_a_workers else None
-        values = {"change": change, "take": take, "counters_lock_timeout": timeout}
+        values = {"change": change, "takes": takes, "counters_lock_timeout": timeout}
         [result] = self._write(
             [("apply_change", values)],
-            durable=change.must_last or bool(take),
+            durable=change.must_last or bool(takes),
             brief_wait=is_a_workers,
         )
         [(taken,)] = result.rows
-        return None if taken is None else int(taken)
+        return None if taken is None else [Taken(groups, bool(flag)) for groups, flag in taken]
+
+    def add_members(
+        self,
+        pairs: Sequence[tuple[str, str]],
+        ttl: float | None,
+        results: Sequence[Value] = (),
+        names: Sequence[str] = (),
+    ) -> tuple[list[int], list[bytes | None]]:
+        values = {"pairs": pairs, "ttl": ttl, "results": results, "names": list(names)}
+        [(sizes, found)] = self._call("add_members", values | {"unsynced": self._owns_transactions})
+        return sizes or [], found
+
+    def _notify_if_ended(self, wanted: list[Wanted]) -> list[Wanted]:
+        values = {"ids": [id for id, _ in wanted], "topics": [topic for _, topic in wanted]}
+        [ended] = self._write([("notify_if_ended", values)])
+        return [(id, topic) for id, topic, _ in ended.rows]
+
+    def share_connections(self) -> None:
+        self._pool.patience = SHARING_SECONDS
 
     def watch(self) -> Watcher | None:
+        if not self._may_listen:
+            return None
         connection = self._pool.connect(time.monotonic() + self._pool.timeout)
         listener = None
         try:
@@ -110,12 +146,23 @@ class PostgresStorage(SQLStorage):
         finally:
             if not listener:
                 connection.close()
+        self._may_listen = listener is not None
         return listener
 
     def warnings(self) -> list[str]:
         return [
             f"{name} is off, so a crash of PostgreSQL can lose dispatched jobs; turn it on"
             for (name,) in self._read("durability")
+        ]
+
+    def slowdowns(self) -> list[str]:
+        holders = self._read(
+            "long_transactions", transactions=LONG_TRANSACTIONS, seconds=LONG_SECONDS
+        )
+        return [
+            f"{what} has kept PostgreSQL from clearing finished jobs away for {age:,} transactions"
+            f"{f' and {seconds:,.0f} s' if seconds else ''}, which slows the queue; {fix}"
+            for what, fix, age, seconds in holders
         ]
 
     def close(self) -> None:
@@ -231,12 +278,33 @@ class PostgresStorage(SQLStorage):
 class _InCallersTransaction(PostgresStorage):
     """The driver's errors pass through, because the transaction is the caller's to retry."""
 
+    _owns_transactions = False
+
     def __init__(self, storage: PostgresStorage, connection: psycopg.Connection[Any]) -> None:
         vars(self).update(vars(storage), is_backfilled=True)
         self._connection = connection
+        #: Those to notify for the write that is being made.
+        self._topics: set[str] = set()
 
     def _look_at_schema(self) -> None:
         """The storage's own connections do that."""
+
+    def push(self, jobs: Sequence[NewJob]) -> None:
+        if jobs:
+            [(transaction, _)] = self._call("push_quietly", {"jobs": jobs})
+            self._notifier.add(transaction, {job.queue for job in jobs})
+
+    def commit_and_take(self, change: Change, takes: Sequence[Take]) -> list[Taken] | None:
+        self._topics = {job.queue for job in change.jobs} | {one.queue for one in change.wakes}
+        self._topics.update([CONTROL_TOPIC] if change.cancel else ())
+        return super().commit_and_take(change, takes)
+
+    def _write(self, statements: Sequence[Statement], **options: Any) -> list[Written]:
+        quiet, *results = super()._write([("quiet", {}), *statements], **options)
+        [(transaction,)], topics, self._topics = quiet.rows, self._topics, set()
+        if topics:
+            self._notifier.add(transaction, topics)
+        return results
 
     def _use[T](self, work: Callable[[Any], T]) -> T:
         try:

@@ -59,7 +59,8 @@ BEGIN
             UPDATE {schema}.jobs j
             SET state = 'ready', lost = lost + 1, token = NULL, deadline = NULL,
                 started = started OR {started_while_locked}
-            WHERE key = ANY (ended) AND NOT EXISTS (
+            FROM unnest(ended) AS c (key)
+            WHERE {joined_by_key} AND NOT EXISTS (
                 SELECT 1 FROM {schema}.leases l
                 WHERE l.key = j.key AND l.token = j.token AND l.deadline >= instant
             )
@@ -70,7 +71,7 @@ BEGIN
     END IF;
     DELETE FROM {schema}.leases WHERE ctid = ANY (ARRAY(
         SELECT ctid FROM {schema}.leases l
-        WHERE key > 0 AND token IS DISTINCT FROM (SELECT token FROM {schema}.jobs WHERE key = l.key)
+        WHERE key > 0 AND token IS DISTINCT FROM (SELECT token FROM {schema}.jobs WHERE key = l.key {by_key})
         FOR UPDATE SKIP LOCKED
     ));
 END $$;
@@ -86,7 +87,8 @@ DECLARE
     clock float8 := date_part('epoch', clock_timestamp());
 BEGIN
     IF cardinality(done) > 0 THEN
-        {complete}
+        DELETE FROM {schema}.jobs j USING unnest(done, done_tokens) AS c (key, token)
+        WHERE {joined_by_key} AND j.token = c.token;
     END IF;
     {claim}
 END $$

@@ -1,11 +1,14 @@
 """What all parts of the Redis storage share: running scripts, and checking the server."""
 
+import logging
 import re
 import time
+from collections.abc import Sequence
 from typing import Any
 
-from celery_jobs.errors import ConfigurationError
+from celery_jobs.errors import ConfigurationError, QueueUnavailable
 from celery_jobs.storage.full import FullStorage
+from celery_jobs.storage.paging import STEP_ROWS
 from celery_jobs.storage.redis.connection import SchemaChanged
 from celery_jobs.storage.redis.encoding import (
     Payload,
@@ -15,15 +18,21 @@ from celery_jobs.storage.redis.schema import backfill, migrate
 from celery_jobs.storage.redis.scripts import run_script
 from celery_jobs.storage.redis.server import Server
 
+logger = logging.getLogger(__name__)
+
 MIN_SERVER_VERSION = (6, 2)
 #: How long a reading of `maxmemory` is trusted.
 MEMORY_SECONDS = 1.0
+#: Above so many queue names, the empty queues are forgotten, at this interval.
+KEPT_QUEUES, FORGET_SECONDS = 100, 60.0
+_NO_INFO = re.compile(r"(unknown command|no permissions to run the) .info\b", re.IGNORECASE)
 
 
 class RedisBase(FullStorage):
     def __init__(self, server: Server) -> None:
         self._server, self._prefix = server, server.prefix
-        self._checked = False
+        self._checked, self._has_info = False, True
+        self._next_forgetting = 0.0
         self._memory, self._memory_until = Memory(0, False), 0.0
         #: A high key that this process has seen. New keys stay above it if Redis loses its counter.
         self._seen_key = 0
@@ -50,7 +59,15 @@ class RedisBase(FullStorage):
         return {member.decode() for member in self._server.run("SMEMBERS", self._prefix + name)}
 
     def _info(self, *section: str) -> dict[str, str]:
-        text = self._server.run("INFO", *section).decode(errors="replace")
+        """Empty on a managed Redis that has taken the command away."""
+        if not self._has_info:
+            return {}
+        try:
+            text = self._server.run("INFO", *section).decode(errors="replace")
+        except (ConfigurationError, QueueUnavailable) as error:
+            if not _NO_INFO.search(str(error)):
+                raise
+            self._has_info, text = False, ""
         return dict(re.findall(r"(\w+):(\S*)", text))
 
     def check(self) -> None:
@@ -62,7 +79,8 @@ class RedisBase(FullStorage):
                 f"This Redis has maxmemory-policy {policy}, and would drop jobs when it fills up; "
                 "set maxmemory-policy to noeviction, or point jobs_database_url at another server"
             )
-        if tuple(map(int, re.findall(r"\d+", info["redis_version"]))) < MIN_SERVER_VERSION:
+        version = tuple(map(int, re.findall(r"\d+", info.get("redis_version", ""))))
+        if version and version < MIN_SERVER_VERSION:
             raise ConfigurationError(f"This Redis is {info['redis_version']}; use 6.2 or later")
         migrate(self._server)
         self._checked, self.is_backfilled = True, False
@@ -71,9 +89,17 @@ class RedisBase(FullStorage):
         self.check()
         if not self.is_backfilled:
             self.is_backfilled = backfill(self._server)
+        if time.monotonic() >= self._next_forgetting:
+            forgotten = self._run("forget_queues", keep=KEPT_QUEUES, limit=STEP_ROWS)
+            self._next_forgetting = time.monotonic() + FORGET_SECONDS * (forgotten < STEP_ROWS / 2)
 
     def warnings(self) -> list[str]:
         info, found = self._info(), []
+        if not info:
+            found += [
+                "This Redis does not allow INFO, so nobody has checked that it keeps jobs when it "
+                "fills up or restarts; allow INFO, or see to noeviction and appendonly yourself"
+            ]
         if info.get("aof_enabled") == "0":
             found += [
                 "A restart of Redis loses the jobs since its last snapshot; set appendonly yes"
@@ -104,3 +130,8 @@ class RedisBase(FullStorage):
 
     def _result_limits(self) -> dict[str, float] | None:
         return self._memory.result_limits() if self.capacity() else None
+
+
+def warn_of_dropped(results: Sequence[bytes]) -> None:
+    for name in results:
+        logger.warning("Redis has no room for the result %s; raise maxmemory", name.decode())

@@ -171,6 +171,8 @@ class Connection:
 class Subscription(Connection, Watcher):
     """A connection that has subscribed to a channel whose messages are the names of topics."""
 
+    is_remote = True
+
     def fileno(self) -> int:
         return int(self._driver._sock.fileno())  # redis-py has no public way to the socket.
 

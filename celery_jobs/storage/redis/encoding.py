@@ -133,7 +133,7 @@ class Payload:
         return fields
 
 
-def counter_fields(change: Change, take: Take | None) -> dict[str, Any]:
+def counter_fields(change: Change, takes: Sequence[Take]) -> dict[str, Any]:
     """The parts of a change that lua/lib/counters.lua takes, and the states of its claims."""
     return {
         "states": [
@@ -147,7 +147,7 @@ def counter_fields(change: Change, take: Take | None) -> dict[str, Any]:
             for one in change.increments
         ],
         "frees": change.frees,
-        **given(take=take and take.as_json()),
+        "takes": [take.as_json() for take in takes],
     }
 
 

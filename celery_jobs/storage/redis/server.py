@@ -11,6 +11,8 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
+import redis
+
 from celery_jobs.errors import ConfigurationError, QueueUnavailable
 from celery_jobs.storage.base import Watcher
 from celery_jobs.storage.redis.connection import Connection, Subscription
@@ -58,8 +60,10 @@ class Server:
                     reply = connection.run(command)
             finally:
                 self._give_back(ticket)
-        except BaseException:  # It may have been raised in the `finally` block.
+        except BaseException as error:  # It may have been raised in the `finally` block.
             self._give_back(ticket)
+            if isinstance(error.__cause__, redis.TimeoutError):
+                self.close()  # What has silenced this connection has hit the others too.
             raise
         return reply
 

@@ -1,15 +1,15 @@
 """The Redis storage: the calls that change jobs. Each change is one Lua script."""
 
 import json
-import logging
+import time
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from operator import attrgetter
 from typing import Any
 
 from celery_jobs.storage.base import Watcher, new_token
-from celery_jobs.storage.counters import Take
-from celery_jobs.storage.full import CONTROL_TOPIC
+from celery_jobs.storage.counters import Take, Taken
+from celery_jobs.storage.full import CONTROL_TOPIC, LISTENERS
 from celery_jobs.storage.paging import STEP_ROWS
 from celery_jobs.storage.records import (
     CLAIM_BYTES,
@@ -25,6 +25,7 @@ from celery_jobs.storage.records import (
     Snapshot,
     Value,
 )
+from celery_jobs.storage.redis.base import warn_of_dropped
 from celery_jobs.storage.redis.encoding import (
     MAX_SECONDS,
     Payload,
@@ -40,12 +41,12 @@ from celery_jobs.storage.redis.encoding import (
 from celery_jobs.storage.redis.listing import RedisListing
 from celery_jobs.storage.redis.values import RedisValues
 
-logger = logging.getLogger(__name__)
-
 #: How long a count of the prunable failures is trusted.
 RECOUNT_SECONDS = 600
 #: How many of the database's keys each pass of `blocked_heads` searches for unindexed wait queues.
 SCAN_KEYS = 5000
+#: A claimed message above this size is read by a command of its own.
+LARGE_BYTES = 100_000
 
 
 class RedisStorage(RedisListing, RedisValues):
@@ -78,15 +79,26 @@ class RedisStorage(RedisListing, RedisValues):
             "lease": seconds(request.lease),
             "token": token,
             "max_bytes": CLAIM_BYTES,
+            "listeners": LISTENERS,
+            "large_bytes": LARGE_BYTES,
             "ended": self._ended(payload, outcomes),
             "seen_key": self._seen_key,
         }
-        dropped, claimed = self._send("finish_and_claim", asked, payload)
-        _warn_of(dropped)
+        dropped, listeners, claimed = self._send("finish_and_claim", asked, payload)
+        self.has_listeners = bool(listeners), time.monotonic()
+        warn_of_dropped(dropped)
         jobs = to_records(claimed, token)
         if jobs:
             self._seen_key = max(self._seen_key, jobs[-1].key)
-        return jobs
+        return self._with_large_messages(jobs) if None in claimed[2] else jobs
+
+    def _with_large_messages(self, jobs: list[Record]) -> list[Record]:
+        """A job that has gone in the meantime, because its lease has ended, is left out."""
+        keys = [job.key for job in jobs if job.message is None]
+        messages = self._server.run("HMGET", f"{self._prefix}messages", *keys)
+        found = dict(zip(keys, messages, strict=True))
+        whole = (job._replace(message=found.get(job.key, job.message)) for job in jobs)
+        return [job for job in whole if job.message is not None]
 
     def _ended(self, payload: Payload, outcomes: Sequence[Outcome]) -> dict[str, Any]:
         ended = payload.outcomes(outcomes)
@@ -199,7 +211,7 @@ class RedisStorage(RedisListing, RedisValues):
         held = {claim: ClaimState(job.get("ties", ""), "cancelled" in job) for claim, job in found}
         return Snapshot(float(now), dict(zip(names, values, strict=True)), held)
 
-    def commit_and_take(self, change: Change, take: Take | None) -> int | None:
+    def commit_and_take(self, change: Change, takes: Sequence[Take]) -> list[Taken] | None:
         payload = Payload()
         request = {
             **claim_lists(change.claims),
@@ -213,14 +225,14 @@ class RedisStorage(RedisListing, RedisValues):
             "jobs": payload.jobs(change.jobs),
             "cancel": list(map(str, change.cancel)),
             "wakes": [{**wake._asdict(), "delay": seconds(wake.delay)} for wake in change.wakes],
-            **counter_fields(change, take),
+            **counter_fields(change, takes),
             "control_topic": CONTROL_TOPIC,
             "seen_key": self._seen_key,
         }
-        reply = self._send("commit", request, payload, replicated=change.must_last or bool(take))
+        reply = self._send("commit", request, payload, replicated=change.must_last or bool(takes))
         taken, dropped = reply or (None, ())
-        _warn_of(dropped)
-        return None if taken is None else int(taken)
+        warn_of_dropped(dropped)
+        return None if taken is None else [Taken(groups, bool(flag)) for groups, flag in taken]
 
     def peek_wait_queue(self, wait_queue: str, queue: str, limit: int) -> list[float]:
         if not limit:
@@ -246,8 +258,3 @@ class RedisStorage(RedisListing, RedisValues):
             "blocked_heads", cursor=cursor, limit=limit, pattern=pattern, scan_keys=SCAN_KEYS
         )
         return last and last.decode(), [to_record(fields, None, b"", None) for fields in heads]
-
-
-def _warn_of(dropped: Sequence[bytes]) -> None:
-    for name in dropped:
-        logger.warning("Redis has no room for the result %s; raise maxmemory", name.decode())

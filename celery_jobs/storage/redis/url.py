@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import redis
+from kombu.utils.imports import symbol_by_name
 from redis.backoff import NoBackoff
 from redis.connection import parse_url
 from redis.retry import Retry
@@ -46,6 +47,10 @@ def read_url(url: str, timeout: float, options: Mapping[str, Any]) -> tuple[str,
     settings = {name: options[name] for name in _FROM_OPTIONS if options.get(name)}
     for part in reversed(parts):
         settings |= part
+    if isinstance(provider := settings.get("credential_provider"), str):
+        settings["credential_provider"] = _credential_provider(provider)
+    if provider:  # As in kombu, it takes the place of the URL's user and password.
+        settings.pop("username", None), settings.pop("password", None)
     if tls := options.get("ssl"):
         settings = {"connection_class": redis.SSLConnection, **_as_dict(tls), **settings}
     if "ssl_cert_reqs" in settings:
@@ -75,6 +80,17 @@ def _parse(scheme: str, rest: str) -> dict[str, Any]:
     if "virtual_host" in settings:
         settings["db"] = int(settings.pop("virtual_host"))
     return settings
+
+
+def _credential_provider(name: str) -> Any:
+    try:
+        provider = symbol_by_name(name)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise ConfigurationError(
+            f"The Redis URL's credential_provider cannot be imported ({error}); write it as "
+            "package.module.Class"
+        ) from None
+    return provider() if isinstance(provider, type) else provider
 
 
 def _as_dict(tls: Any) -> dict[str, Any]:

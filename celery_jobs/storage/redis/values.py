@@ -6,7 +6,7 @@ from celery_jobs.storage.paging import PAGE_ROWS
 from celery_jobs.storage.records import (
     Value,
 )
-from celery_jobs.storage.redis.base import RedisBase
+from celery_jobs.storage.redis.base import RedisBase, warn_of_dropped
 from celery_jobs.storage.redis.encoding import (
     Payload,
     given,
@@ -51,8 +51,19 @@ class RedisValues(RedisBase):
                 if value is not None:
                     yield key.decode().removeprefix(start), value, ttl / 1000 if ttl >= 0 else None
 
-    def add_member(self, name: str, member: str, ttl: float | None) -> int:
-        return int(self._run("add_member", name=name, member=member, ttl=milliseconds(ttl)))
+    def add_members(
+        self,
+        pairs: Sequence[tuple[str, str]],
+        ttl: float | None,
+        results: Sequence[Value] = (),
+        names: Sequence[str] = (),
+    ) -> tuple[list[int], list[bytes | None]]:
+        payload = Payload()
+        request = {"pairs": pairs, "values": payload.values(results), "names": names}
+        request |= given(ttl=milliseconds(ttl), limits=results and self._result_limits())
+        dropped, sizes, found = self._send("add_members", request, payload)
+        warn_of_dropped(dropped)
+        return sizes, found
 
     def members(self, name: str) -> set[str]:
         return self._set(f"value:{name}")

@@ -1,7 +1,7 @@
 -- Lists, deletes and prunes failed jobs.
 
 -- name: delete
-DELETE FROM {jobs} WHERE key = $key AND state = 'failed' AND failed_at = $failed_at
+DELETE FROM {jobs} WHERE key = $key AND state || '' = 'failed' AND failed_at = $failed_at {by_key}
 
 -- name: failed_page
 SELECT key, length(message), failed_at FROM {failed_jobs}
@@ -12,7 +12,7 @@ ORDER BY failed_at DESC, key DESC LIMIT $limit
 
 -- name: failed_by_id
 SELECT {record} FROM {jobs_by_id}
-WHERE id = $id AND state = 'failed' AND queue = coalesce($queue, queue)
+WHERE id = $id AND state || '' = 'failed' AND queue = coalesce($queue, queue)
   AND name = coalesce($name, name) AND error = coalesce($error, error)
 ORDER BY failed_at DESC, key DESC
 
@@ -21,16 +21,16 @@ SELECT queue, name, error, count(*), max(failed_at) FROM {grouped_jobs} WHERE st
 GROUP BY queue, name, error
 
 -- name: flush_some
-DELETE FROM {jobs} WHERE failed_at IS NOT NULL AND key {among} (
-    SELECT key FROM {failed_jobs} WHERE state = 'failed' AND failed_at <= $until LIMIT $limit
+DELETE FROM {jobs} WHERE failed_at IS NOT NULL AND {row} {among} (
+    SELECT {row} FROM {failed_jobs} WHERE state = 'failed' AND failed_at <= $until LIMIT $limit
 ){end_among}
 
 -- name: flush_by_id
-DELETE FROM {jobs_by_id} WHERE id = $id AND state = 'failed'
+DELETE FROM {jobs_by_id} WHERE id = $id AND state || '' = 'failed'
 
 -- name: prune
-DELETE FROM {jobs} WHERE failed_at IS NOT NULL AND key {among} (
-    SELECT key FROM {prunable_jobs} WHERE state = 'failed' AND prunable
+DELETE FROM {jobs} WHERE failed_at IS NOT NULL AND {row} {among} (
+    SELECT {row} FROM {prunable_jobs} WHERE state = 'failed' AND prunable
     ORDER BY failed_at DESC, key DESC LIMIT $limit OFFSET $keep
 ){end_among}
 
@@ -42,8 +42,8 @@ FROM {prunable_jobs} WHERE state = 'failed' AND prunable
 ORDER BY failed_at, key LIMIT $limit
 
 -- name: prune_oldest
-DELETE FROM {jobs} WHERE failed_at IS NOT NULL AND key {among} (
-    SELECT key FROM {prunable_jobs}
+DELETE FROM {jobs} WHERE failed_at IS NOT NULL AND {row} {among} (
+    SELECT {row} FROM {prunable_jobs}
     WHERE state = 'failed' AND prunable AND (failed_at, key) <= ($failed_at, $key)
     ORDER BY failed_at, key LIMIT $limit
 ){end_among}

@@ -32,12 +32,12 @@ class Slots:
         self._owners: dict[int, object] = {}
         self._freed = threading.Lock()
 
-    def acquire(self, owner: object, deadline: float) -> int | None:
-        """The lowest free slot, or None if there was none by `deadline`."""
+    def acquire(self, owner: object, deadline: float, among: int | None = None) -> int | None:
+        """The lowest free slot `among` the first so many, or None if there was none in time."""
         has_waited = False
         while True:
-            for number in self._numbers:
-                if self._owners.setdefault(number, owner) is owner:
+            for number in self._numbers[:among]:
+                if self.take(number, owner):
                     if has_waited and len(self._owners) < len(self._numbers):
                         self._wake_a_waiter()
                     return number
@@ -45,6 +45,9 @@ class Slots:
                 return None
             self._freed.acquire(timeout=min(left, _RECHECK_SECONDS))
             has_waited = True
+
+    def take(self, number: int, owner: object) -> bool:
+        return self._owners.setdefault(number, owner) is owner
 
     def held_by(self, owner: object) -> int | None:
         for number in self._numbers:

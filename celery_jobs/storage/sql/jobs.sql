@@ -13,8 +13,9 @@ SELECT (SELECT count(*) FROM {jobs} WHERE state IN ('ready', 'scheduled', 'block
      - (SELECT count(*) FROM {cancelled_jobs}
         WHERE cancelled AND state = 'ready' AND queue = $queue)
 
--- name: next_queue
-SELECT min(queue) FROM {jobs} WHERE state = $state AND queue > $queue
+-- name: queues
+WITH RECURSIVE {names_of_queues}
+SELECT state, queue FROM names WHERE queue IS NOT NULL
 
 -- name: pending_page
 -- The index runs down by priority and up by key, so one comparison cannot seek to the cursor.
@@ -32,18 +33,19 @@ SELECT * FROM (
 ORDER BY priority DESC, key LIMIT $limit
 
 -- name: get
-SELECT {record} FROM {jobs} WHERE id = $id ORDER BY key DESC LIMIT 1
+-- Without the `+ 0`, PostgreSQL may go down the keys until it meets the id.
+SELECT {record} FROM {jobs} WHERE id = $id ORDER BY key + 0 DESC LIMIT 1
 
 -- name: cancel
 UPDATE {jobs}
 SET cancelled = TRUE, state = CASE WHEN token IS NULL THEN 'ready' ELSE state END,
     deadline = CASE WHEN token IS NOT NULL THEN deadline END
-WHERE key = $key AND state <> 'failed'
+WHERE key = $key AND state <> 'failed' {by_key}
 RETURNING {cancel_topic}
 
 -- name: purge_some
-DELETE FROM {jobs} WHERE token IS NULL AND key {among} (
-    SELECT key FROM {jobs}
+DELETE FROM {jobs} WHERE token IS NULL AND {row} {among} (
+    SELECT {row} FROM {jobs}
     WHERE state IN ('ready', 'scheduled', 'blocked') AND queue = $queue AND created_at <= $until
       AND ties = '' LIMIT $limit
 ){end_among}
@@ -61,28 +63,38 @@ DELETE FROM {paused} WHERE queue = $queue
 -- name: paused
 SELECT queue FROM {paused}
 
--- name: queue_count
-SELECT (SELECT count(*) FROM {jobs} WHERE state = $state AND queue = $queue)
-     - (SELECT count(*) FROM {cancelled_jobs}
-        WHERE cancelled AND state = 'ready' AND $state = 'ready' AND queue = $queue), available_at
-FROM {jobs} WHERE key = (
-    -- The first job of each priority: a few index probes, where min(key) would read every entry.
-    WITH RECURSIVE levels (priority) AS (
-        SELECT max(priority) FROM {jobs} WHERE state = $state AND queue = $queue
-        UNION ALL
-        SELECT (SELECT max(below.priority) FROM {jobs} AS below
-                WHERE state = $state AND queue = $queue AND below.priority < levels.priority)
-        FROM levels WHERE levels.priority IS NOT NULL
-    )
-    SELECT min((SELECT key FROM {jobs} AS head
-                WHERE state = $state AND queue = $queue AND head.priority = levels.priority
-                ORDER BY key LIMIT 1))
-    FROM levels
+-- name: queue_counts
+-- The oldest job is the first of one of the priorities: a few index probes, where min(key) would
+-- read every entry.
+WITH RECURSIVE {names_of_queues}, levels (state, queue, priority) AS (
+    SELECT state, queue, (
+        SELECT priority FROM {jobs} AS j WHERE j.state = names.state AND j.queue = names.queue
+        ORDER BY priority DESC LIMIT 1
+    ) FROM names WHERE queue IS NOT NULL
+    UNION ALL
+    SELECT state, queue, (
+        SELECT priority FROM {jobs} AS j
+        WHERE j.state = levels.state AND j.queue = levels.queue AND j.priority < levels.priority
+        ORDER BY priority DESC LIMIT 1
+    ) FROM levels WHERE priority IS NOT NULL
+), oldest (state, queue, key) AS (
+    SELECT state, queue, min((
+        SELECT key FROM {jobs} AS j
+        WHERE j.state = levels.state AND j.queue = levels.queue AND j.priority <= levels.priority
+        ORDER BY priority DESC, key LIMIT 1
+    )) FROM levels WHERE priority IS NOT NULL GROUP BY state, queue
 )
+SELECT queue, state,
+       (SELECT count(*) FROM {jobs} AS j WHERE j.state = oldest.state AND j.queue = oldest.queue)
+       - CASE WHEN state = 'ready' THEN (
+           SELECT count(*) FROM {cancelled_jobs} WHERE cancelled AND state = 'ready' AND queue = oldest.queue
+       ) ELSE 0 END,
+       (SELECT available_at FROM {jobs} WHERE key = oldest.key {by_key})
+FROM oldest ORDER BY state, queue
 
 -- name: rewrite
 UPDATE {jobs} SET message = $message, errors = $errors
-WHERE key = $key AND token IS NULL AND message = $old_message AND errors = $old_errors
+WHERE key = $key AND token IS NULL AND message = $old_message AND errors = $old_errors {by_key}
 
 -- name: job_state
 SELECT name, data FROM {job_state} WHERE key = $key

@@ -125,20 +125,12 @@ class SQLStorage(SQLValues):
     def pending(
         self, queue: str | None = None, states: Sequence[State] = WAITING
     ) -> Iterator[Record]:
-        streams = [
-            self._waiting(state, name)
-            for state in states
-            for name in (self._queues(state) if queue is None else [queue])
-        ]
+        found = self._read("queues") if queue is None else [(state, queue) for state in states]
+        streams = [self._waiting(state, name) for state, name in found if state in states]
         return list_pending(streams, states, self.fetch)
 
     def queues(self) -> list[str]:
-        return sorted({name for state in (*WAITING, "running") for name in self._queues(state)})
-
-    def _queues(self, state: str) -> Iterator[str]:
-        queue = ""
-        while (queue := self._read_one("next_queue", state=state, queue=queue)) is not None:
-            yield queue
+        return sorted({name for _, name in self._read("queues")})
 
     def _waiting(self, state: str, queue: str) -> Iterator[Any]:
         key, priority = 0, 2**15 - 1
@@ -214,14 +206,8 @@ class SQLStorage(SQLValues):
         return {queue for (queue,) in self._read("paused")}
 
     def queue_counts(self) -> list[QueueCount]:
-        states: tuple[State, ...] = (*WAITING, "running")
-        return [
-            QueueCount(queue, state, jobs, since)
-            for state in states
-            for queue in self._queues(state)
-            for jobs, since in self._read("queue_count", state=state, queue=queue)
-            if jobs
-        ]
+        counts = map(QueueCount._make, self._read("queue_counts"))
+        return [count for count in counts if count.jobs]
 
     def failure_groups(self) -> list[FailureGroup]:
         return list(map(FailureGroup._make, self._read("failure_groups")))

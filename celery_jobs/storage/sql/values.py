@@ -72,13 +72,6 @@ class SQLValues(FullStorage):
                 yield name, value, ttl
             start = f"{name}\x01"  # The first name that could follow it.
 
-    def add_member(self, name: str, member: str, ttl: float | None) -> int:
-        values = {"name": name, "member": member, "ttl": ttl}
-        steps = ("drop_expired_set", "touch_set", "grow_set", "add_member", "set_size")
-        *_, counted = self._write([(step, values) for step in steps])
-        [(size,)] = counted.rows
-        return int(size)
-
     def members(self, name: str) -> set[str]:
         return {member for (member,) in self._read("members", name=name)}
 

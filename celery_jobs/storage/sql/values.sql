@@ -16,23 +16,6 @@ WHERE name = $name AND (expires_at IS NULL OR expires_at > $now)
 -- name: delete_value
 DELETE FROM {values} WHERE name = $name
 
--- name: drop_expired_set
-DELETE FROM {values} WHERE name = $name AND expires_at <= $now
-
--- name: touch_set
-INSERT INTO {values} (name, size, expires_at) VALUES ($name, 0, $now + $ttl)
-ON CONFLICT (name) DO UPDATE SET expires_at = excluded.expires_at
-
--- name: grow_set
-UPDATE {values} SET size = size + 1
-WHERE name = $name AND NOT EXISTS (SELECT 1 FROM {members} WHERE name = $name AND member = $member)
-
--- name: add_member
-INSERT INTO {members} (name, member) VALUES ($name, $member) ON CONFLICT DO NOTHING
-
--- name: set_size
-SELECT size FROM {values} WHERE name = $name
-
 -- name: members
 SELECT member FROM {members} JOIN {values} USING (name)
 WHERE name = $name AND (expires_at IS NULL OR expires_at > $now)

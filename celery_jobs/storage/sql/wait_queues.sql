@@ -7,8 +7,8 @@ ORDER BY priority DESC, key LIMIT $limit
 
 -- name: claim_wait_queue
 UPDATE {jobs} SET state = 'running', token = $token, deadline = $now + $lease
-WHERE key {among} (
-    SELECT key FROM {wait_queue_jobs}
+WHERE {row} {among} (
+    SELECT {row} FROM {wait_queue_jobs}
     WHERE line = $wait_queue AND queue = $queue AND state IN ('ready', 'blocked')
     ORDER BY priority DESC, key LIMIT $limit {skip_locked}
 ){end_among}
@@ -35,9 +35,9 @@ WITH RECURSIVE heads (number, key) AS (
              WHERE line > head.line AND state IN ('ready', 'blocked')
              ORDER BY line, queue, priority DESC, key LIMIT 1)
         )
-        FROM {jobs} AS head WHERE head.key = heads.key
+        FROM {jobs} AS head WHERE head.key = heads.key {by_key}
     )
     FROM heads WHERE heads.key IS NOT NULL AND number < $limit
 )
-SELECT {record_without_body} FROM {jobs} WHERE key {among} (SELECT key FROM heads){end_among}
+SELECT j.{record_without_body} FROM heads AS c CROSS JOIN {jobs} AS j WHERE {joined_by_key}
 ORDER BY line, queue

@@ -9,12 +9,23 @@ from collections.abc import Sequence
 from itertools import zip_longest
 from typing import Any
 
-from celery_jobs.storage.counters import Bound, Increment, Limit, Take, open_slices, weighted_sum
+from celery_jobs.storage.counters import (
+    Bound,
+    Increment,
+    Limit,
+    Take,
+    Taken,
+    open_slices,
+    places_held,
+    weighted_sum,
+)
 from celery_jobs.storage.records import Change, Claim, Outcome, Value, Wake
 from celery_jobs.storage.sqlite.transaction import Transaction
 
 
-def apply_change(transaction: Transaction, change: Change, take: Take | None) -> int | None:
+def apply_change(
+    transaction: Transaction, change: Change, takes: Sequence[Take]
+) -> list[Taken] | None:
     values, held = transaction.values(list(change.expected)), transaction.held(change.claims)
     if not (
         all(values.get(name) == seen for name, seen in change.expected.items())
@@ -24,9 +35,10 @@ def apply_change(transaction: Transaction, change: Change, take: Take | None) ->
     ):
         return None
     transaction.write_values([Value(name, *new) for name, new in change.values.items()])
-    taken = _take(transaction, take) if take else 0
-    for claim, locks in change.locks.items():
-        transaction.run("set_locks", {**claim._asdict(), "locks": locks})
+    taken = [_take(transaction, take) for take in takes]
+    transaction.run_each(
+        "set_locks", [{**c._asdict(), "locks": s} for c, s in change.locks.items()]
+    )
     transaction.finish(change.outcomes)
     if change.jobs:
         transaction.push(change.jobs)
@@ -35,7 +47,7 @@ def apply_change(transaction: Transaction, change: Change, take: Take | None) ->
     for increment in change.increments:
         _increment(transaction, increment)
     for name, keys in change.frees.items():
-        _free(transaction, name, keys)
+        _free(transaction, name, set(keys))
     for wake in change.wakes:
         transaction.wake(wake)
     return taken
@@ -59,7 +71,7 @@ def _increment(transaction: Transaction, change: Increment) -> None:
     _write(transaction, change.name, {**fields, **change.fields}, change.ttl)
 
 
-def _free(transaction: Transaction, name: str, keys: list[int]) -> None:
+def _free(transaction: Transaction, name: str, keys: set[int]) -> None:
     if semaphore := _read(transaction, name):
         semaphore["holders"] = [[key, t] for key, t in semaphore["holders"] if key not in keys]
         _write(transaction, name, semaphore if semaphore["holders"] else None)
@@ -67,8 +79,7 @@ def _free(transaction: Transaction, name: str, keys: list[int]) -> None:
             transaction.wake(Wake(wait_queue, queue, len(keys)))
 
 
-def _take(transaction: Transaction, wanted: Take) -> int:
-    """Return how many of the groups got a place."""
+def _take(transaction: Transaction, wanted: Take) -> Taken:
     limits = [(limit, *_read_limit(transaction, limit, wanted)) for limit in wanted.limits]
     taken, full = len(wanted.groups), None
     for limit, _, room in limits:
@@ -95,7 +106,8 @@ def _take(transaction: Transaction, wanted: Take) -> int:
         elif not left and limit.seconds and (limit is full or limit.wakes):
             [(next_free, _), *_] = state
             transaction.wake(wake._replace(delay=next_free - transaction.now))
-    return taken
+    windows = [(limit.places, room - taken) for limit, _, room in limits if limit.seconds]
+    return Taken(taken, any(left < places / 10 for places, left in windows))
 
 
 def _read_limit(transaction: Transaction, limit: Limit, wanted: Take) -> tuple[Any, int]:
@@ -104,13 +116,20 @@ def _read_limit(transaction: Transaction, limit: Limit, wanted: Take) -> tuple[A
     if limit.seconds:
         window = open_slices(state, transaction.now)
         return window, max(0, limit.places - int(sum(places for _, places in window)))
-    state = state or {"holders": [], "lines": []}
+    state, token = state or {"holders": [], "lines": []}, wanted.groups[0][0][1]
     asking = {key for (key, _), *_ in wanted.groups}
     holders = [Claim(key, token) for key, token in state["holders"] if key not in asking]
-    if len(holders) + len(wanted.groups) > limit.places:
+    serial = [one for one in state.pop("serial", ()) if one != token]
+    needed = 1 if wanted.is_serial else len(wanted.groups)
+    if places_held(holders, serial) + needed > limit.places:
         held = transaction.held(holders)
         holders = [holder for holder in holders if holder in held]
-    return state | {"holders": holders}, max(0, limit.places - len(holders))
+    room = max(0, limit.places - places_held(holders, serial))
+    serial = sorted({holder.token for holder in holders}.intersection(serial))
+    if wanted.is_serial and room:
+        room = len(wanted.groups) + (limit.wakes if room > 1 else 0)
+        serial.append(token)
+    return state | {"holders": holders} | ({"serial": serial} if serial else {}), room
 
 
 def _charge_window(

@@ -7,8 +7,8 @@ from sqlite3 import Connection
 from typing import Any
 
 from celery_jobs.storage.base import Watcher
-from celery_jobs.storage.counters import Take
-from celery_jobs.storage.records import Change, Claim, ClaimRequest, Outcome, Record
+from celery_jobs.storage.counters import Take, Taken
+from celery_jobs.storage.records import Change, Claim, ClaimRequest, Outcome, Record, Value
 from celery_jobs.storage.sql.queries import Statement, Written
 from celery_jobs.storage.sql.storage import SQLStorage
 from celery_jobs.storage.sqlite import counters, permissions
@@ -90,6 +90,20 @@ class SQLiteStorage(SQLStorage):
         results = self._write(statements, durable=True, notify={job.queue for job in jobs})
         return self._after_changing_failures(sum(result.changed for result in results))
 
+    def add_members(
+        self,
+        pairs: Sequence[tuple[str, str]],
+        ttl: float | None,
+        results: Sequence[Value] = (),
+        names: Sequence[str] = (),
+    ) -> tuple[list[int], list[bytes | None]]:
+        def work(transaction: Transaction) -> tuple[list[int], list[bytes | None]]:
+            transaction.write_values(results)
+            sizes = [transaction.add_member(name, member, ttl) for name, member in pairs]
+            return sizes, list(map(transaction.values(list(names)).get, names))
+
+        return self._transact(work, set())
+
     def erase_deleted(self) -> None:
         if self._eraser:
             self._eraser.erase()
@@ -114,11 +128,11 @@ class SQLiteStorage(SQLStorage):
     def close(self) -> None:
         self._database.close()
 
-    def commit_and_take(self, change: Change, take: Take | None) -> int | None:
+    def commit_and_take(self, change: Change, takes: Sequence[Take]) -> list[Taken] | None:
         # A power cut that undoes a worker's change also ends that worker.
-        durable = not change.claims and (change.must_last or bool(take))
+        durable = not change.claims and (change.must_last or bool(takes))
         return self._transact(
-            lambda t: counters.apply_change(t, change, take), set(), durable=durable
+            lambda t: counters.apply_change(t, change, takes), set(), durable=durable
         )
 
     def _query(self, statements: Sequence[Statement]) -> list[list[Any]]:

@@ -4,7 +4,8 @@ import json
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from itertools import chain
+from itertools import chain, groupby
+from operator import itemgetter
 from sqlite3 import Connection, Cursor
 from types import SimpleNamespace
 from typing import Any
@@ -47,6 +48,9 @@ _NAMES: dict[str, object] = {
     "job_state": "celery_jobs_state",
     "messages": "celery_jobs_notices",
     "schema_version": "celery_jobs_schema",
+    "by_key": "",
+    "joined_by_key": "j.key = c.key",
+    "row": "key",
     "among": "IN",
     "end_among": "",
     "text_length": "length",
@@ -92,6 +96,10 @@ class Transaction:
         if name in _NOTIFYING:
             self._topics.update([topic for (topic,) in rows])
         return Written(len(rows) or cursor.rowcount, rows)
+
+    def run_each(self, name: str, rows: list[dict[str, Any]]) -> None:
+        if rows:
+            self._db.executemany(SQL[name], rows)
 
     def push(self, jobs: Sequence[NewJob]) -> None:
         singles = len(jobs)
@@ -150,8 +158,15 @@ class Transaction:
         return dict(self.rows("get_values", {"names": names})) if names else {}
 
     def write_values(self, values: Sequence[Value]) -> None:
-        for name, parameters in value_statements(values):
-            self.run(name, parameters)
+        for name, run in groupby(value_statements(values), itemgetter(0)):
+            self.run_each(name, [parameters | {"now": self.now} for _, parameters in run])
+
+    def add_member(self, name: str, member: str, ttl: float | None) -> int:
+        values = {"name": name, "member": member, "ttl": ttl}
+        for step in ("drop_expired_set", "touch_set", "grow_set", "add_member"):
+            self.rows(step, values)
+        [(size,)] = self.rows("set_size", values)
+        return int(size)
 
     def wake(self, wake: Wake) -> None:
         self.run("wake", wake._asdict())

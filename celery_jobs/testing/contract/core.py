@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from celery_jobs.storage import Claim, ClaimRequest, Outcome, Retention, Storage
+from celery_jobs.storage.base import interleave
 from celery_jobs.testing.helpers import claim, eventually, fail, ids, job
 
 ODD_TEXT = "é'\"; DROP TABLE x; -- %s {0} $1 \\ */ ]] 😀 :a|b"
@@ -38,6 +39,27 @@ class CoreContract:
         storage.push([job("a1", "a"), job("a2", "a"), job("a3", "a"), job("b1", "b")])
         storage.push([job("b2", "b"), job("urgent", "c", 5), job("other", "d", 9)])
         assert ids(claim(storage, 5, "a", "b", "c")) == ["urgent", "a1", "b1", "a2", "b2"]
+
+    @pytest.mark.parametrize("seed", range(4))
+    def test_uneven_queues_take_turns_whatever_the_size_of_a_claim(
+        self, storage: Storage, seed: int
+    ) -> None:
+        rng, queues = random.Random(seed), [f"q{n}" for n in range(7)]
+        waiting = [
+            job(str(n), rng.choices(queues, range(7))[0], rng.choice([0, 0, 5, -5]) * (seed % 2))
+            for n in range(60)
+        ]
+        storage.push(waiting)
+        waiting.sort(key=lambda one: -one.priority)
+        while waiting:
+            limit = rng.choice([1, 3, 8, 25])
+            lists = ([(j.priority, j) for j in waiting if j.queue == name] for name in queues)
+            expected = interleave(lists, limit)
+            claimed = claim(storage, limit, *queues)
+            assert [one.priority for one in claimed] == [one.priority for one in expected]
+            # Whose turn it is after a change of priority is up to the storage.
+            assert seed % 2 or ids(claimed) == [one.id for one in expected]
+            waiting = [one for one in waiting if one.id not in ids(claimed)]
 
     def test_min_priority_leaves_the_rest(self, storage: Storage) -> None:
         storage.push([job("low", priority=-1), job("usual")])

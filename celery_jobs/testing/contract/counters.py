@@ -31,9 +31,13 @@ def claimed(storage: FullStorage, count: int) -> list[Record]:
     return claim(storage, count)
 
 
-def take(storage: FullStorage, jobs: list[Record], *limits: Limit) -> int | None:
+def take(
+    storage: FullStorage, jobs: list[Record], *limits: Limit, is_serial: bool = False
+) -> int | None:
     claims = [one.claim for one in jobs]
-    return storage.commit_and_take(Change(claims=claims), Take(limits, [[c] for c in claims], "q"))
+    wanted = Take(limits, [[claim] for claim in claims], "q", is_serial)
+    taken = storage.commit_and_take(Change(claims=claims), [wanted])
+    return taken[0].groups if taken else None
 
 
 def blocked(storage: FullStorage) -> list[tuple[str, str | None]]:
@@ -102,9 +106,32 @@ class CounterContract:
         assert take(storage, jobs[:1], limit) == 1
         groups = [[jobs[1].claim], [jobs[2].claim], [jobs[3].claim, jobs[4].claim]]
         change = Change(locks={one.claim: "lock" for one in jobs})
-        assert storage.commit_and_take(change, Take([limit], groups, "q")) == 2
+        assert storage.commit_and_take(change, [Take([limit], groups, "q")]) == [
+            (2, bool(limit.seconds))
+        ]
         assert blocked(storage) == [("3", limit.name), ("4", limit.name)]
         assert [stored(storage, one.id).locks for one in jobs] == ["lock"] * 3 + [""] * 2
+
+    def test_jobs_that_run_in_turn_share_a_place_until_the_last_has_ended(
+        self, storage: FullStorage
+    ) -> None:
+        first, second, third = (claimed(storage, 3) for _ in range(3))
+        assert take(storage, first, semaphore(2), is_serial=True) == 3
+        assert take(storage, second, semaphore(2), window(2), is_serial=True) == 2
+        storage.finish([Outcome(one.claim, "complete") for one in first[:2]])
+        assert take(storage, third[:2], semaphore(2), is_serial=True) == 0
+        storage.finish([Outcome(first[2].claim, "complete")])
+        assert take(storage, third[2:], semaphore(2)) == 1
+
+    def test_a_job_that_runs_beside_such_jobs_shares_no_place(self, storage: FullStorage) -> None:
+        *in_turn, beside = claimed(storage, 3)
+        assert take(storage, in_turn, semaphore(1), is_serial=True) == 2
+        assert take(storage, [beside], semaphore(1)) == 0
+
+    def test_one_write_takes_under_several_limits(self, storage: FullStorage) -> None:
+        groups = [[one.claim] for one in claimed(storage, 5)]
+        takes = [Take([window(1)], groups[:2], "q"), Take([semaphore(9)], groups[2:], "q")]
+        assert storage.commit_and_take(Change(), takes) == [(1, True), (3, False)]
 
     def test_racing_takes_never_conflict_or_exceed_a_limit(self, storage: FullStorage) -> None:
         def take_one(one: Record) -> int | None:
@@ -133,7 +160,8 @@ class CounterContract:
         def take_if(locks: str, cancelled: bool) -> int | None:
             states = {one.claim: ClaimState(locks, cancelled)}
             change = Change(claims=[one.claim], claim_states=states)
-            return storage.commit_and_take(change, Take([window(1)], [[one.claim]], "q"))
+            taken = storage.commit_and_take(change, [Take([window(1)], [[one.claim]], "q")])
+            return taken[0].groups if taken else None
 
         storage.cancel([one.key])
         assert [take_if("", False), take_if("lock", True), take_if("", True)] == [None, None, 1]
@@ -157,7 +185,7 @@ class CounterContract:
         assert take(storage, [first, second], semaphore(2)) == 2
         storage.push([job("elsewhere", "other")])
         wanted = Take([semaphore(2)], [[one.claim] for one in claim(storage, 1, "other")], "other")
-        assert storage.commit_and_take(Change(), wanted) == 0
+        assert storage.commit_and_take(Change(), [wanted]) == [(0, False)]
         add_waiters(storage, "semaphore", 3)
         storage.commit(Change(frees={"semaphore": [first.key], "unknown": [1]}))
         assert value(storage, "semaphore")["holders"] == [list(second.claim)]

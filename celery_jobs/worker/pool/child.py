@@ -30,6 +30,8 @@ from celery_jobs.worker.outcome_buffer import Finished
 from celery_jobs.worker.poller import Poller
 from celery_jobs.worker.pool.async_jobs import AsyncJobs
 from celery_jobs.worker.pool.blame import runs_alone
+from celery_jobs.worker.pool.read_ahead import ReadAhead
+from celery_jobs.worker.pool.relay import Relay
 from celery_jobs.worker.pool.slots import AWAITING, SLOTS, SlotTable
 from celery_jobs.worker.quarantine import Quarantine
 
@@ -81,6 +83,7 @@ class Child(Budget):
         consumer: Any,
         slots: SlotTable,
         pipe: Any,
+        relay: Relay,
         exit: Callable[[int], NoReturn],
     ) -> None:
         self._runtime, self._consumer, self._slots, self._pipe = runtime, consumer, slots, pipe
@@ -91,9 +94,11 @@ class Child(Budget):
         self._poller.sources.append(self)
         self._fetcher = Fetcher(claims, self._take_on, self._poller.wake)
         self._fetcher.budget, self._fetcher.on_empty = self, runtime.event_publisher.queue_empty
+        self._poller.watch, relay.queues = lambda: relay, lambda: self._fetcher.queues
         self._quarantine = Quarantine(consumer.pool.quarantine_lock)
         self._completer = Completer(runtime, claims, self._quarantine)
         self._in_place = InPlace(consumer.hostname, consumer)
+        self._ahead = ReadAhead(runtime, claims, self._completer, slots, self._in_place, exit)
         self._jobs_left = consumer.pool.options.get("maxtasksperchild") or math.inf
         self._max_kilobytes = consumer.pool.options.get("max_memory_per_child")
         self._batch_size, self._started = BatchSize(), 0
@@ -166,7 +171,9 @@ class Child(Budget):
         return SLOTS  # It runs each job as it is delivered, or gives it back.
 
     def wanted(self) -> int:
-        limit = min(self._batch_size.next(self._started), self._jobs_left)
+        limit = min(
+            self._batch_size.next(self._started, self._claims.seconds_each), self._jobs_left
+        )
         self._is_clearing &= bool(self._awaiting)
         if self._awaiting:
             limit = min(limit, self._async_room())
@@ -181,6 +188,7 @@ class Child(Budget):
         return False  # The loop ticks after each delivery, and each async job wakes it as it ends.
 
     def note_claim(self, jobs: list[Record]) -> None:
+        self._ahead.prepare(jobs)
         self._batch_size.restart(self._started)
 
     # One job
@@ -196,12 +204,12 @@ class Child(Budget):
         elif not self._slots.start(slot):
             self._claims.forget(claim)
             self._fetcher.may_have_jobs = True
-        elif attempt := self._prepare(record, slot):
+        elif attempt := self._prepare(record, claim, slot):
             self._start(attempt, record, slot)
 
-    def _prepare(self, record: Record, slot: int) -> Attempt | None:
+    def _prepare(self, record: Record, claim: Claim, slot: int) -> Attempt | None:
         self._started += 1
-        attempt, self._claims.leader = self._completer.attempt_at(record), slot
+        attempt, self._claims.leader = self._ahead.attempt_at(record, claim), slot
         try:
             if not self._completer.prepare(attempt, self._runtime.tasks, self._fetcher.claimed):
                 return None
@@ -261,7 +269,8 @@ class Child(Budget):
 
     def _run(self, attempt: Attempt, slot: int) -> None:
         self._in_place.run(attempt, partial(self._end, slot))
-        if attempt.rules:  # Other jobs may be waiting for what it holds.
+        # Other jobs may be waiting for the place that it alone holds.
+        if attempt.rules and attempt.task.concurrency and not attempt.admitted_until:
             greenlets.off_loop(self._claims.try_flush)
 
     def _end(self, slot: int) -> None:

@@ -17,19 +17,20 @@ from celery_jobs.execution.forks import exit_process
 from celery_jobs.runtime import Runtime
 from celery_jobs.worker import termination
 from celery_jobs.worker.pool.child import Child
+from celery_jobs.worker.pool.relay import Relay
 from celery_jobs.worker.pool.slots import SlotTable
 
 logger = logging.getLogger(__name__)
 
 
-def main(runtime: Runtime, consumer: Any, slots: SlotTable, pipe: Any) -> NoReturn:
+def main(runtime: Runtime, consumer: Any, slots: SlotTable, pipe: Any, relay: Relay) -> NoReturn:
     code: Any = 1
     try:
         _allow_multiprocessing()
         django_connections.close_pools()
         process_initializer(runtime.app, consumer.hostname)
         gc.freeze()  # Each full collection would walk all of the app that it was forked with.
-        child = Child(runtime, consumer, slots, pipe, _exit)
+        child = Child(runtime, consumer, slots, pipe, relay, _exit)
         reset_signals()
         termination.obey_only_the_pool(lambda: slots.is_ordered_to_exit, child.stop)
         signal.signal(signal.SIGUSR1, child.on_soft_limit)

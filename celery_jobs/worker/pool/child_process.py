@@ -23,6 +23,7 @@ from celery_jobs.worker.claims import Claims, has_rules
 from celery_jobs.worker.completer import Completer
 from celery_jobs.worker.outcome_buffer import Finished
 from celery_jobs.worker.pool import blame, child, child_main
+from celery_jobs.worker.pool.relay import Relay
 from celery_jobs.worker.pool.slots import (
     AWAITING,
     CLAIMED,
@@ -67,9 +68,10 @@ class ChildProcess:
         self._pool, self._claims = consumer.pool, claims
         self._slots, self.index = SlotTable(), index
         self._pipe, theirs = billiard.Pipe()
+        self.relay = Relay()
         self.process = billiard.get_context("fork").Process(
             target=child_main.main,
-            args=(runtime, consumer, self._slots, theirs),
+            args=(runtime, consumer, self._slots, theirs, self.relay),
             name=f"JobsPoolWorker-{index + 1}",
             daemon=True,
         )
@@ -119,10 +121,17 @@ class ChildProcess:
 
     # While it lives
 
-    def supervise(self, *, at_once: bool = False) -> bool:
+    def new_slow_jobs(self) -> list[Entry]:
+        """The sync jobs whose records the next `supervise` will need."""
+        began_by = time.monotonic() - SLOW_SECONDS
+        running = self._slots.entries(RUNNING)
+        return [one for one in running if one.since <= began_by and one.claim not in self.slow_jobs]
+
+    def supervise(self, *, at_once: bool = False, as_of: float | None = None) -> bool:
         """Return whether it is busy. Raises `QueueUnavailable`.
 
-        With `at_once`, every job that has started gets a request.
+        With `at_once`, every job that has started gets a request. Otherwise a sync job gets one if
+        it was slow `as_of` that time, when the records of such jobs were fetched.
         """
         now, slots = time.monotonic(), self._slots
         if now > self._up_by and not slots.is_up:
@@ -132,7 +141,7 @@ class ChildProcess:
             self._kill_at, self._up_by = 0.0, math.inf
         if now > self._kill_at:
             self.signal(signal.SIGKILL)
-        is_held_up = self._follow(RUNNING, 0.0 if at_once else SLOW_SECONDS)
+        is_held_up = self._follow(RUNNING, 0.0 if at_once else SLOW_SECONDS + now - (as_of or now))
         if at_once or now >= self._next_async_look:
             self._follow(AWAITING, 0.0 if at_once else ASYNC_SECONDS)
             self._next_async_look = now + max(ASYNC_SECONDS, (time.monotonic() - now) / ASYNC_SHARE)
@@ -264,6 +273,7 @@ class ChildProcess:
         self._release(entry for entry in left if entry.claim not in self._taken)
         self.slow_jobs.forget(self.slow_jobs)
         self._pipe.close()
+        self.relay.close()
 
     def _blame(self, running: list[Entry]) -> Claim | None:
         """Put the suspicion on record, and return the job that spends an attempt."""

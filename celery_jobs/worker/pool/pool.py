@@ -17,17 +17,19 @@ from celery.worker import state
 
 from celery_jobs.errors import ConfigurationError, QueueUnavailable
 from celery_jobs.runtime import runtime_of
+from celery_jobs.storage import CONTROL_TOPIC, require_full
+from celery_jobs.ticker import Ticker
 from celery_jobs.worker import shutdown
 from celery_jobs.worker.claims import Claims
 from celery_jobs.worker.completer import Completer
 from celery_jobs.worker.fetcher import Budget
 from celery_jobs.worker.leases import RETRY_SECONDS
 from celery_jobs.worker.poller import Poller
+from celery_jobs.worker.pool import slow_jobs
 from celery_jobs.worker.pool.autoscale import Autoscaling
 from celery_jobs.worker.pool.child import Orders
 from celery_jobs.worker.pool.child_process import KILL_SECONDS, ChildProcess
 from celery_jobs.worker.request import is_cold_shutdown
-from celery_jobs.worker.ticker import Ticker
 
 logger = logging.getLogger(__name__)
 
@@ -49,6 +51,7 @@ class Pool(BasePool):  # type: ignore[misc]
         super().__init__(*args, **kwargs)
         self._runtime = runtime = runtime_of(self.app)
         self._claims = Claims(runtime.lasting_storage, runtime.settings)
+        require_full(runtime.lasting_storage, "celery_jobs:Pool").share_connections()
         self._completer = Completer(runtime, self._claims)
         self._autoscaling = Autoscaling(self._claims)
         self.quarantine_lock = tempfile.TemporaryFile()  # noqa: SIM115
@@ -73,7 +76,8 @@ class Pool(BasePool):  # type: ignore[misc]
     def take_over(self, consumer: Any, poller: Poller) -> None:
         """The main process claims nothing. Its fetcher only knows the queues."""
         self._consumer, consumer.fetcher.budget = consumer, Budget()
-        poller.sources.append(self)
+        self._poller = poller
+        poller.sources.insert(0, self)  # The children are woken before anything else is done.
         poller.on_command = self._catch_up
         self._renewer.start(0.0)
 
@@ -92,8 +96,12 @@ class Pool(BasePool):  # type: ignore[misc]
 
     def tick(self, notified: set[str], is_poll: bool) -> bool:
         now = time.monotonic()
-        if not notified.isdisjoint(self._consumer.fetcher.queues):
+        if has_jobs := not notified.isdisjoint(self._consumer.fetcher.queues):
             self._alert_until = now + ALERT_SECONDS
+        has_jobs |= is_poll and not self._poller.is_watching
+        if has_jobs or CONTROL_TOPIC in notified:
+            for child in self._children:
+                child.relay.send(has_jobs, CONTROL_TOPIC in notified)
         if notified:  # Of jobs, or of a control message.
             self.next_tick = min(self.next_tick, now + ALERT_TICK_SECONDS)
         if now >= self.next_tick:
@@ -109,7 +117,7 @@ class Pool(BasePool):  # type: ignore[misc]
             return False
         self._is_supervising = True
         try:
-            busy = sum([self._look_after(child) for child in list(self._children)])
+            busy = self._look_after_all()
             if self.active and not shutdown.has_begun():
                 self._pass_on_revokes()
                 self._keep_numbers()
@@ -130,7 +138,21 @@ class Pool(BasePool):  # type: ignore[misc]
                     child.give_back(math.inf)  # Or a claimed job could start after this look.
                     child.supervise(at_once=True)
 
-    def _look_after(self, child: ChildProcess) -> bool:
+    def _look_after_all(self) -> int:
+        """Return how many children are busy."""
+        children, as_of, records = list(self._children), time.monotonic(), {}
+        slow = [entry for child in children for entry in child.new_slow_jobs()]
+        if slow and not self._claims.health.is_down:
+            with suppress(QueueUnavailable):
+                records = slow_jobs.fetch(self._claims, slow)
+        for child in children:
+            child.slow_jobs.fetched = records
+        try:
+            return sum([self._look_after(child, as_of) for child in children])
+        finally:
+            records.clear()
+
+    def _look_after(self, child: ChildProcess, as_of: float | None = None) -> bool:
         """Return whether the child is busy."""
         if counts := child.read_counts():
             state.total_count.update(counts)
@@ -139,7 +161,7 @@ class Pool(BasePool):  # type: ignore[misc]
         process = child.process
         with suppress(QueueUnavailable):
             if process.is_alive():
-                return child.supervise()
+                return child.supervise(as_of=as_of)
             if not self._claims.health.is_down:
                 if process.exitcode not in (0, EX_RECYCLE) and not child.was_terminated:
                     status = human_status(process.exitcode)

@@ -37,6 +37,12 @@ class SlowJob(Struct, eq=False):
         )
 
 
+def fetch(claims: Claims, entries: list[Entry]) -> dict[Claim, Record]:
+    storage = require_full(claims.storage, "celery_jobs:Pool")
+    with claims.health.contact():
+        return {job.claim: job for job in storage.fetch([entry.claim.key for entry in entries])}
+
+
 class SlowJobs(dict[Claim, SlowJob]):
     def __init__(
         self,
@@ -50,6 +56,8 @@ class SlowJobs(dict[Claim, SlowJob]):
         """`take_over` is asked before a request ends its job."""
         self._runtime, self._consumer, self._pid = runtime, consumer, pid
         self._claims, self._completer, self._take_over = claims, completer, take_over
+        #: Records that the pool has just fetched, in one round trip for all its children.
+        self.fetched: dict[Claim, Record] = {}
 
     def add(self, running: Iterable[Entry]) -> None:
         entries = [entry for entry in running if entry.claim not in self]
@@ -72,11 +80,12 @@ class SlowJobs(dict[Claim, SlowJob]):
                 state.task_ready(job.request)
 
     def fetch(self, entries: list[Entry]) -> dict[Claim, Record]:
-        if not entries:
-            return {}
-        storage = require_full(self._claims.storage, "celery_jobs:Pool")
-        with self._claims.health.contact():
-            return {job.claim: job for job in storage.fetch([entry.claim.key for entry in entries])}
+        fetched = self.fetched
+        return (
+            fetched
+            if all(one.claim in fetched for one in entries)
+            else fetch(self._claims, entries)
+        )
 
     def attempts(self, entries: list[Entry]) -> dict[Claim, Attempt]:
         """The child's attempts over again, but for those that it cannot decode either."""

@@ -4,46 +4,41 @@ if request.when_full then allow_when_full() end
 return reply(push(request.jobs))
 
 -- name: finish_and_claim
--- uses: lists claims push values finish
+-- uses: lists claims push values finish candidates
+-- A large message is left out: passing it through Lua takes four times as long as a plain read.
 allow_when_full()
-local dropped = finish(request.ended)
-if request.limit == 0 then return reply({dropped, {{}, {}, {}}}) end
+local dropped, listeners = finish(request.ended), call('EXISTS', P .. 'value:' .. request.listeners)
+if request.limit == 0 then return reply({dropped, listeners, {{}, {}, {}}}) end
 if request.reap then reap(now, 2000) end
-local candidates, bound = {}, '(' .. (501 - request.min_priority)
-for position, queue in ipairs(request.queues) do
-  if call('SISMEMBER', P .. 'paused', queue) == 0 then
-    local step = request.limit > 2000 and request.limit or '2000'
-    for _, member in ipairs(call('ZRANGEBYSCORE', P .. 'due:' .. queue, '-inf', at(0), 'LIMIT', '0', step)) do
-      local job = load(key_of(member))
-      leave(job)
-      enter(job, 'ready')
-    end
-    local first = call('ZRANGEBYLEX', P .. 'ready:' .. queue, '-', bound, 'LIMIT', '0', request.limit)
-    for rank, member in ipairs(first) do
-      local order = (string.sub(member, 1, 3) * 1e6 + rank) * 1e6 + position
-      candidates[#candidates + 1] = {order, member, queue}
-    end
-  end
-end
-if #request.queues > 1 then table.sort(candidates, function(a, b) return a[1] < b[1] end) end
-local keys, taken, bytes = {}, {}, 0
-for i = 1, math.min(request.limit, #candidates) do
-  local _, member, queue = unpack(candidates[i])
-  keys[i], taken[queue] = key_of(member), (taken[queue] or 0) + 1
-  if i == request.limit then break end
-  bytes = bytes + call('HSTRLEN', P .. 'messages', keys[i])
+local queues = open_queues(request.queues, request.limit)
+local found, positions = candidates(queues, request.limit, request.min_priority)
+local keys, small, taken, bytes = {}, {}, {}, 0
+for i, key in ipairs(found) do
+  local size, queue = call('HSTRLEN', P .. 'messages', key), queues[positions[i]]
+  keys[i], small[i], taken[queue] = key, size > request.large_bytes and '' or key, (taken[queue] or 0) + 1
+  bytes = bytes + size
   if bytes > request.max_bytes then break end
 end
 for queue, count in pairs(taken) do call('ZREMRANGEBYRANK', P .. 'ready:' .. queue, '0', count - 1) end
 local fields = each_slice(keys, 'HMGET', P .. 'jobs')
+local leaving = {}
 for _, text in ipairs(fields) do
   -- Decoding is most of a claim's cost, and only these two kinds of job are in other lists.
   if string.find(text, '"line":', 1, true) or string.find(text, '"cancelled":', 1, true) then
-    leave(cjson.decode(text))
+    local job = cjson.decode(text)
+    if job.cancelled then
+      leave(job)
+    elseif job.line then
+      local list = wait_queue_key(job.line, job.queue)
+      leaving[list] = leaving[list] or {job = job}
+      table.insert(leaving[list], place(job))
+    end
   end
 end
+for _, places in pairs(leaving) do leave_wait_queue(places.job.line, places.job.queue, places) end
 start_claims(keys, request.token, request.lease)
-return reply({dropped, records(keys, fields)})
+local errors, messages = each_slice(keys, 'HMGET', P .. 'errors'), each_slice(small, 'HMGET', P .. 'messages')
+return reply({dropped, listeners, {fields, errors, messages}})
 
 -- name: renew
 -- uses: lists claims
@@ -104,6 +99,21 @@ for _, member in ipairs(members) do
 end
 delete(to_delete)
 return reply({#to_delete + cancelled, members[#members] or false})
+
+-- name: forget_queues
+-- Drops some names of queues that have no job in any state, as each name makes counting slower.
+if call('SCARD', P .. 'queues') <= request.keep then return 0 end
+allow_when_full()
+local is_empty, forgotten = {}, 0
+for _, queue in ipairs(call('SRANDMEMBER', P .. 'queues', request.limit)) do
+  local lists = {P .. 'ready:' .. queue, P .. 'scheduled:' .. queue, P .. 'blocked:' .. queue}
+  if call('EXISTS', unpack(lists)) == 0 then is_empty[queue] = true end
+end
+if not next(is_empty) then return 0 end
+for _, key in ipairs(call('HKEYS', P .. 'tokens')) do is_empty[load(key).queue] = nil end
+for _, group in ipairs(call('SMEMBERS', P .. 'groups')) do is_empty[string.match(group, '%Z*')] = nil end
+for queue in pairs(is_empty) do forgotten = forgotten + call('SREM', P .. 'queues', queue) end
+return forgotten
 
 -- name: next_due
 local soonest = false

@@ -13,8 +13,8 @@ for _, expected in ipairs(request.expected) do
   local seen = expected.data and ARGV[expected.data] or false
   if call('GET', P .. 'value:' .. expected.name) ~= seen then return false end
 end
-for i, key in ipairs(request.keys) do
-  if not holds(key, request.tokens[i]) then return false end
+for i, token in ipairs(each_slice(request.keys, 'HMGET', P .. 'tokens')) do
+  if token ~= request.tokens[i] then return false end
 end
 for _, seen in ipairs(request.states) do
   local job = load(seen.key) or {}
@@ -31,8 +31,8 @@ else
   call('SETRANGE', P .. 'nothing', 0, '')  -- A full Redis refuses this, and it makes no key.
 end
 write_values(request.values)
-local wanted = request.take
-local taken = wanted and take(wanted.limits, wanted.groups, wanted.queue) or 0
+local taken = {}
+for i, wanted in ipairs(request.takes) do taken[i] = take(wanted) end
 for _, new in ipairs(request.locks) do
   if holds(new.key, new.token) then
     local job = load(new.key)

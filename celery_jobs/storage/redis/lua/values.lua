@@ -9,12 +9,18 @@ for _, name in ipairs(request.names) do
   if request.ttl then call('PEXPIRE', key, request.ttl) else call('PERSIST', key) end
 end
 
--- name: add_member
+-- name: add_members
+-- uses: values
 allow_when_full()
-local set = P .. 'value:' .. request.name
-call('SADD', set, request.member)
-if request.ttl then call('PEXPIRE', set, request.ttl) else call('PERSIST', set) end
-return call('SCARD', set)
+local dropped, sizes, found = write_values(request.values, request.limits), {}, {}
+for i, pair in ipairs(request.pairs) do
+  local set = P .. 'value:' .. pair[1]
+  call('SADD', set, pair[2])
+  if request.ttl then call('PEXPIRE', set, request.ttl) else call('PERSIST', set) end
+  sizes[i] = call('SCARD', set)
+end
+for i, name in ipairs(request.names) do found[i] = call('GET', P .. 'value:' .. name) end
+return {dropped, sizes, found}
 
 -- name: publish
 allow_when_full()

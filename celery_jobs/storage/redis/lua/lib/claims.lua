@@ -9,9 +9,9 @@ local function keys_with_id(id)
 end
 
 -- Three lists, in step with the keys: fields, errors and messages.
-local function records(keys, fields)
+local function records(keys)
   return {
-    fields or each_slice(keys, 'HMGET', P .. 'jobs'),
+    each_slice(keys, 'HMGET', P .. 'jobs'),
     each_slice(keys, 'HMGET', P .. 'errors'),
     each_slice(keys, 'HMGET', P .. 'messages'),
   }

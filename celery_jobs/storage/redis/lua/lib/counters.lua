@@ -67,25 +67,44 @@ local function free(name, keys)
   for _, waiting in ipairs(semaphore.lines) do wake(waiting[1], waiting[2], #keys, 0) end
 end
 
--- Returns a limit's state, without the places that have become free, and its room.
-local function read_limit(limit, groups)
-  local state, used = read_json(limit.name), 0
-  if limit.seconds then
-    state = filter(state, function(slice) return slice[1] > now end)
-    for _, slice in ipairs(state) do used = used + slice[2] end
-  else
-    local asking = {}
-    for _, group in ipairs(groups) do asking[group[1][1]] = true end
-    state.lines = state.lines or {}
-    state.holders = filter(state.holders or {}, function(holder) return not asking[holder[1]] end)
-    if #state.holders + #groups > limit.places then
-      state.holders = filter(state.holders, function(holder)
-        return holds(string.format('%d', holder[1]), holder[2])
-      end)
-    end
-    used = #state.holders
+-- Returns how many places the holders have, and the serial tokens that are still among them.
+local function places_held(holders, is_serial)
+  local count, serial, seen = 0, {}, {}
+  for _, holder in ipairs(holders) do
+    local token = holder[2]
+    if not seen[token] then count = count + 1 end
+    if is_serial[token] and not seen[token] then seen[token], serial[#serial + 1] = true, token end
   end
-  return state, math.max(0, limit.places - used)
+  return count, serial
+end
+
+local function read_semaphore(limit, wanted)
+  local state, groups, asking, is_serial = read_json(limit.name), wanted.groups, {}, {}
+  local token = groups[1][1][2]
+  for _, group in ipairs(groups) do asking[group[1][1]] = true end
+  for _, one in ipairs(state.serial or {}) do is_serial[one] = one ~= token end
+  state.lines = state.lines or {}
+  state.holders = filter(state.holders or {}, function(holder) return not asking[holder[1]] end)
+  if places_held(state.holders, is_serial) + (wanted.is_serial and 1 or #groups) > limit.places then
+    state.holders = filter(state.holders, function(holder)
+      return holds(string.format('%d', holder[1]), holder[2])
+    end)
+  end
+  local used, serial = places_held(state.holders, is_serial)
+  local room = math.max(0, limit.places - used)
+  if wanted.is_serial and room > 0 then
+    room, serial[#serial + 1] = #groups + (room > 1 and limit.wakes or 0), token
+  end
+  state.serial = serial[1] and serial
+  return state, room
+end
+
+-- Returns a limit's state, without the places that have become free, and its room.
+local function read_limit(limit, wanted)
+  if not limit.seconds then return read_semaphore(limit, wanted) end
+  local window, used = filter(read_json(limit.name), function(slice) return slice[1] > now end), 0
+  for _, slice in ipairs(window) do used = used + slice[2] end
+  return window, math.max(0, limit.places - used)
 end
 
 local function add_wait_queue(semaphore, wait_queue, queue)
@@ -118,17 +137,19 @@ local function block(groups, first, wait_queue)
   end
 end
 
--- Returns how many of the groups got a place.
-local function take(limits, groups, queue)
-  local states, rooms, taken, full = {}, {}, #groups, nil
+-- Returns the fields of a `Taken`.
+local function take(wanted)
+  local limits, groups, queue = wanted.limits, wanted.groups, wanted.queue
+  local states, rooms, taken, full, crowded = {}, {}, #groups, nil, 0
   for i, limit in ipairs(limits) do
-    states[i], rooms[i] = read_limit(limit, groups)
+    states[i], rooms[i] = read_limit(limit, wanted)
     if rooms[i] < taken then taken, full = rooms[i], limit end
   end
   if full then block(groups, taken + 1, full.wait_queue) end
   for i, limit in ipairs(limits) do
     local state, left = states[i], rooms[i] - taken
     if limit.seconds then
+      if left < limit.places / 10 then crowded = 1 end
       if taken > 0 then charge_window(limit, state, taken) end
     elseif taken > 0 or left == 0 then
       for n = 1, taken do table.insert(state.holders, groups[n][1]) end
@@ -143,5 +164,5 @@ local function take(limits, groups, queue)
       wake(limit.wait_queue, queue, 1, state[1][1] - now)
     end
   end
-  return taken
+  return {taken, crowded}
 end

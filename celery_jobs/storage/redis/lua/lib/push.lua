@@ -19,16 +19,25 @@ local function write_deferred()
 end
 
 local function wake(wait_queue, queue, count, delay)
-  for _, member in ipairs(call('ZRANGE', wait_queue_key(wait_queue, queue), 0, count - 1)) do
-    local job = load(key_of(member))
-    if job.state == 'blocked' and delay > 0 then
-      call('ZADD', P .. 'due:' .. queue, 'LT', at(delay), member)
-      notify[queue] = true
-    elseif job.state == 'blocked' then
-      leave(job)
-      enter(job, 'ready')
+  local members, keys = call('ZRANGE', wait_queue_key(wait_queue, queue), 0, count - 1), {}
+  for i, member in ipairs(members) do keys[i] = key_of(member) end
+  local woken, ready, saved = {}, {}, {}
+  for i, text in ipairs(each_slice(keys, 'HMGET', P .. 'jobs')) do
+    -- Decoding would take most of the time. Within a string, these quotes would be escaped.
+    local changed, is_blocked = string.gsub(text, '"state":"blocked"', '"state":"ready"', 1)
+    if is_blocked > 0 and delay > 0 then
+      call('ZADD', P .. 'due:' .. queue, 'LT', at(delay), members[i])
+    elseif is_blocked > 0 then
+      local n = #woken + 1
+      woken[n], ready[2 * n - 1], ready[2 * n] = members[i], '0', members[i]
+      saved[2 * n - 1], saved[2 * n] = keys[i], changed
     end
+    if is_blocked > 0 then notify[queue] = true end
   end
+  each_slice(woken, 'ZREM', P .. 'blocked:' .. queue)
+  each_slice(woken, 'ZREM', P .. 'due:' .. queue)
+  each_slice(ready, 'ZADD', P .. 'ready:' .. queue)
+  each_slice(saved, 'HSET', P .. 'jobs')
 end
 
 -- Reserve `count` keys, and return the one before the first. All have 13 digits, to sort as text.
