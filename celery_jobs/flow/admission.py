@@ -38,7 +38,7 @@ def needs_admission(rules: Rules | None, job: Record) -> bool:
     if job.wait_queue or (rules and rules.has_wait_queue):
         return True
     locks = rules_of(parse_locks(job.locks))
-    return any(rule.may_forbid or rule.acts_at_start(lock) for rule, lock in locks)
+    return any(rule.is_checked_at_start or rule.acts_at_start(lock) for rule, lock in locks)
 
 
 def admit(

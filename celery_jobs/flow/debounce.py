@@ -19,6 +19,7 @@ class Debounce(Rule):
 
     kind = "debounce"
     takes_lock = True
+    is_checked_at_start = True  # A later dispatch may have replaced the job since its claim.
 
     def __init__(self, wait: float | timedelta, key: KeyFunction | None = None) -> None:
         self.wait, self.key = parsing.seconds("Debounce's wait", wait, 0.001), key

@@ -55,7 +55,7 @@ class Membership(Rule):
     """The lock is [key], with "failed" after it while the member counts as failed."""
 
     kind = "batch"
-    may_forbid = True
+    is_checked_at_start = True
 
     @classmethod
     def stored(cls, transaction: Transaction, job: NewJob, lock: list[Any]) -> None:

@@ -43,8 +43,9 @@ class Rule:
     has_wait_queue: ClassVar[bool] = False
     #: Whether it records a lock on jobs.
     takes_lock: ClassVar[bool] = False
-    #: Whether `forbids` can be true, and whether `ended` reads the state of its lock's key.
-    may_forbid: ClassVar[bool] = False
+    #: Whether a job with its lock has to ask, just before it starts, if it is still wanted.
+    is_checked_at_start: ClassVar[bool] = False
+    #: Whether `ended` reads the state of its lock's key.
     reads_at_end: ClassVar[bool] = True
     #: What, besides the Job's name, tells its keys apart.
     key: KeyFunction | None = None

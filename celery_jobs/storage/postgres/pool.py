@@ -77,7 +77,7 @@ class Pool:
 
     def _close_idle(self) -> None:
         """The lowest slot is used first, so the highest is the first to fall idle."""
-        slot, owner = max(connections := self._connections.copy()), object()
+        slot, owner = max(connections := self._connections.copy(), default=0), object()
 
         def retire() -> None:
             if self._slots.take(slot, owner) and (idle := self._connections.pop(slot, None)):
@@ -113,7 +113,8 @@ class Pool:
 
     def connect(self, deadline: float) -> Connection:
         """A connection that is the caller's to close."""
-        if time.monotonic() - self._refused_at < FULL_SECONDS:
+        can_wait = self.patience or self._connections  # A sender with none would fail a dispatch.
+        if can_wait and time.monotonic() - self._refused_at < FULL_SECONDS:
             raise errors.NoRoom(self._refusal)
         try:
             connection = Connection.connect(

@@ -139,7 +139,7 @@ def _scripts(schema: str) -> dict[str, str]:
         listeners=LISTENERS,
         schema=schema,
         expired_per_write=EXPIRED_PER_WRITE,
-        **queries.load(__package__, "fragments.sql", schema=schema),
+        **queries.load(__package__, "fragments.sql", "claim.sql", schema=schema),
     )
 
 

@@ -20,7 +20,7 @@ class Relay(Watcher):
         self.queues: Callable[[], Iterable[str]] = tuple
 
     def send(self, has_jobs: bool, has_control: bool) -> None:
-        with suppress(BlockingIOError):  # The child has many to read already.
+        with suppress(OSError):  # The child has many to read already, or is gone.
             os.write(self._writer, _JOBS * has_jobs + _CONTROL * has_control)
 
     def fileno(self) -> int:
