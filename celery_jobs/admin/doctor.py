@@ -37,7 +37,7 @@ def _settings(runtime: Runtime) -> Iterator[Finding]:
 def _storage(runtime: Runtime) -> Iterator[Finding]:
     runtime.storage.check()
     kind = type(runtime.storage).__name__
-    yield Finding("storage", "ok", f"{kind} answers, has a known schema and evicts no jobs")
+    yield Finding("storage", "ok", f"{kind} answers, and has a known schema")
     if path := runtime.storage_file:
         yield Finding("storage", "ok", f"the file is {path}")
     storage = full_storage(runtime)

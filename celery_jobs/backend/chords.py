@@ -15,7 +15,6 @@ from celery.exceptions import ChordError
 from celery.result import GroupResult, allow_join_result
 from kombu.utils.encoding import ensure_bytes
 
-from celery_jobs import interruption
 from celery_jobs.backend.store import ResultStore, Storing
 from celery_jobs.errors import ConfigurationError
 from celery_jobs.execution.attempt import current_attempt
@@ -28,6 +27,12 @@ CHORD_SECONDS = 366 * 24 * 3600
 
 #: The member whose result has just been stored.
 _stored_member: ContextVar[str | None] = ContextVar("celery_jobs.stored_member", default=None)
+
+
+def _has_joined(task_id: str) -> bool:
+    """Celery reports a hard time limit twice."""
+    attempt = current_attempt.get()
+    return bool(attempt and attempt.id == task_id and attempt.has_joined_chord)
 
 
 class StorageBackend(ResultStore):
@@ -78,6 +83,8 @@ class StorageBackend(ResultStore):
         storing = super()._how_to_store(task_id, state, request)
         if not (state in states.READY_STATES and getattr(request, "chord", None) and request.group):
             return storing
+        if _has_joined(task_id):
+            return storing
         _stored_member.set(task_id)
         pin = self._key(request.group, ".open")
         is_own = storing.is_deferred and storing.skips_read  # `_join` then stores it.
@@ -85,7 +92,7 @@ class StorageBackend(ResultStore):
 
     def on_chord_part_return(self, request: Any, state: str, result: Any, **_: Any) -> None:
         """Members are counted by id, so one that runs twice cannot start the body early."""
-        if not (group := request.group):
+        if not (group := request.group) or _has_joined(request.id):
             return
         ended, (size, is_done) = self._join(group, request, state, result)
         if is_done:  # This member has run again, after its chord had ended.
@@ -109,6 +116,8 @@ class StorageBackend(ResultStore):
         pairs = [(name, request.id) for name in sets]
         names = [self._key(group, ".size"), self._key(group, ".done")]
         sizes, found = self._use(lambda storage: storage.add_members(pairs, ttl, results, names))
+        if attempt and attempt.id == request.id:
+            attempt.has_joined_chord = True
         return sizes[0], found
 
     def _becomes_caller(self, group: str, member: str) -> bool:
@@ -125,8 +134,7 @@ class StorageBackend(ResultStore):
             with allow_join_result():
                 values = header.join_native(timeout=self.app.conf.result_chord_join_timeout)
             body.delay(values)
-        except Exception as exc:
-            interruption.reraise(exc)
+        except Exception as exc:  # A time limit here is a member's: this job's own code has ended.
             logger.exception("Chord %s failed", group)
             error = ChordError(f"Dependency raised {exc!r}")
             error.__cause__ = exc

@@ -104,8 +104,8 @@ class Attempt(Struct, eq=False):
     is_forced: bool = False
     #: Celery's `Request`, from the announcement of its arrival until it starts.
     celery_request: Any = None
-    #: Until when, by the monotonic clock, it may start on places that were taken for it in advance.
-    admitted_until: float = 0.0
+    #: Whether its places under its limits were taken in advance.
+    is_admitted: bool = False
     #: Whether the storage has to record its start first.
     records_start: bool = False
     #: A prefork child that gets it later than this, by the monotonic clock, checks the claim.
@@ -171,6 +171,7 @@ class Attempt(Struct, eq=False):
     values: dict[str, Value] = {}
     #: Whether it has stored a state of its own while running, as `update_state` does.
     has_stored_state: bool = False
+    has_joined_chord: bool = False
     #: Whether Celery made up for a plain task's crash: it sent the task again, or found its result.
     is_recovered: bool = False
     is_finished: bool = False

@@ -26,7 +26,7 @@ def admit(attempts: Sequence[Attempt]) -> None:
     # A bulk call has passed its gate, which is the only rule that most bulk Jobs have.
     is_limited = rules and not (rules.bulk_size and len(rules.rules) == 1)
     has_rules = is_limited or any(job.locks or (job.wait_queue and not rules) for job in records)
-    if has_rules and time.monotonic() > attempts[0].admitted_until:
+    if has_rules and not attempts[0].is_admitted:
         _check_rules(attempts, records)
     starting = {
         job.claim: one

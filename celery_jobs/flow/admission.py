@@ -20,7 +20,7 @@ from celery_jobs.storage import (
     Outcome,
     Record,
 )
-from celery_jobs.storage.counters import Limit, Take
+from celery_jobs.storage.counters import Limit, Take, Taken
 
 #: How many jobs are woken by one that leaves their wait queue.
 MAX_WOKEN_JOBS = 8
@@ -103,12 +103,15 @@ class Series(NamedTuple):
     jobs: list[Record]
 
 
-class EarlyVerdict(NamedTuple):
+class Grant(NamedTuple):
+    """What one series got."""
+
     #: With their new locks.
     admitted: list[Record]
     blocked: list[Claim]
-    #: The names of the Jobs whose throttle is nearly full.
-    crowded: set[str]
+    #: Its throttle, if it has one.
+    window: Limit | None
+    taken: Taken
 
 
 def may_be_admitted_early(rules: Rules, request: StartRequest) -> bool:
@@ -119,7 +122,7 @@ def may_be_admitted_early(rules: Rules, request: StartRequest) -> bool:
     return not any(rule.acts_at_start(lock) for rule, lock in rules_of(parse_locks(job.locks)))
 
 
-def admit_early(storage: FullStorage, series: Sequence[Series], within: float) -> EarlyVerdict:
+def admit_early(storage: FullStorage, series: Sequence[Series], within: float) -> list[Grant]:
     """Take places, in one write, for jobs that are to start `within` so many seconds.
 
     A job that has been cancelled or lost is left to `admit`.
@@ -150,16 +153,16 @@ def admit_early(storage: FullStorage, series: Sequence[Series], within: float) -
     names = lock_keys(job.locks for job in records.values())
     assumed = None if names else Assumed(as_claimed(records.values()))
     done = transact(storage, decide, names, list(records), assumed)
-    verdict = EarlyVerdict([], [], set())
-    for take, (taken, is_crowded) in zip(done.takes, done.taken, strict=True):
+    grants = []
+    for take, taken in zip(done.takes, done.taken, strict=True):
         claims = [Claim(*claim) for (claim,) in take.groups]
-        verdict.blocked.extend(claims[taken:])
-        if is_crowded:
-            verdict.crowded.add(records[claims[0]].name)
-        for claim in claims[:taken]:
-            locks = done.change.locks.get(claim, done.held[claim].locks)
-            verdict.admitted.append(records[claim]._replace(ties=locks))
-    return verdict
+        admitted = [
+            records[claim]._replace(ties=done.change.locks.get(claim, done.held[claim].locks))
+            for claim in claims[: taken.groups]
+        ]
+        window = next((limit for limit in take.limits if limit.seconds), None)
+        grants.append(Grant(admitted, claims[taken.groups :], window, taken))
+    return grants
 
 
 def _running_locks(rules: Rules, keys: dict[str, str]) -> Locks:

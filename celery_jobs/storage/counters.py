@@ -81,8 +81,17 @@ class Take(NamedTuple):
 class Taken(NamedTuple):
     #: How many of a take's groups got a place.
     groups: int
-    #: Whether one of its windows has less than a tenth of its places left.
-    is_crowded: bool
+    #: For a take with a window: when those places become free, and how many are left.
+    ends: float = 0.0
+    left: int = 0
+
+
+class Adjustment(NamedTuple):
+    """Add to the places of a window that become free at `ends`. A negative number frees some."""
+
+    name: str
+    ends: float
+    places: int
 
 
 def places_held(holders: Sequence[tuple[int, str]], serial: Sequence[str]) -> int:
@@ -91,6 +100,13 @@ def places_held(holders: Sequence[tuple[int, str]], serial: Sequence[str]) -> in
 
 def weighted_sum(fields: Mapping[str, Any], weights: Mapping[str, int]) -> float:
     return float(sum(weight * (fields.get(name) or 0) for name, weight in weights.items()))
+
+
+def adjusted(window: Sequence[list[float]], ends: float, places: int) -> list[list[float]]:
+    """Times within two microseconds are the same, as they pass through JSON."""
+    places += int(sum(taken for at, taken in window if abs(at - ends) < 2e-6))
+    others = [[at, taken] for at, taken in window if abs(at - ends) >= 2e-6]
+    return sorted([*others, [ends, places]]) if places > 0 else others
 
 
 def open_slices(window: Sequence[list[float]] | None, now: float) -> list[list[float]]:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import ClassVar, Literal, NamedTuple
 
-from celery_jobs.storage.counters import Bound, Increment
+from celery_jobs.storage.counters import Adjustment, Bound, Increment
 
 #: Jobs use -100 to 100. A plain task may bring any priority that RabbitMQ allows.
 MAX_PRIORITY = 255
@@ -212,6 +212,7 @@ class Change:
     #: By key.
     cancel: list[int] = field(default_factory=list)
     increments: list[Increment] = field(default_factory=list)
+    adjustments: list[Adjustment] = field(default_factory=list)
     #: By semaphore: the keys of the jobs that give up their places. As many jobs are woken.
     frees: dict[str, list[int]] = field(default_factory=dict)
     wakes: list[Wake] = field(default_factory=list)

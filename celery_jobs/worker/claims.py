@@ -47,6 +47,9 @@ class Claims:
         #: Called, from any thread, with the outcomes of these claims once they are stored.
         self.on_stored: Callable[[Sequence[Finished]], None] = lambda finished: None
 
+        #: Makes a write of the owner's: at each tick of the background thread, and with True last.
+        self.settle: Callable[[bool], None] = lambda is_closing: None
+
         self.health = StorageHealth(storage)
         self.health.on_recovery = self._after_outage
         self.leases = LeaseKeeper(storage, self.health, settings.lease, self.open)
@@ -171,6 +174,7 @@ class Claims:
             except Contention:
                 if time.monotonic() > deadline:
                     raise
+        self.settle(True)
         with self.health.contact():
             self.stats.flush(self.storage)
             self.storage.erase_deleted()
@@ -208,6 +212,7 @@ class Claims:
         # While claims are being made this often, outcomes go with the next one.
         is_busy = time.monotonic() - self._last_claim < BUSY_CLAIMS * self.seconds_each
         with suppress(QueueUnavailable):
+            self.settle(False)
             if self.stats.is_due():
                 with self.health.contact():
                     self.stats.flush(self.storage)

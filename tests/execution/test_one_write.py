@@ -243,3 +243,24 @@ def test_a_chord_gets_results_that_its_members_ignore(each_storage, script):
     else:
         assert isinstance(site.app.AsyncResult(result.id).result, ChordError)
     assert [site.app.AsyncResult(one.id).state for one in result.parent] == ["PENDING"] * 2
+
+
+@pytest.mark.parametrize(
+    ("name", "limit", "is_last"),
+    [
+        ("once", "soft_time_limit", False),
+        ("plain", "soft_time_limit", True),
+        ("plain", "time_limit", True),
+    ],
+)
+def test_a_member_that_meets_its_time_limit_fails_its_chord_once(both_pools, name, limit, is_last):
+    site = both_pools
+    slow = site.app.signature(name, ["slow", "sleep:9"], immutable=True, **{limit: 0.3})
+    healthy = Act.si("healthy", "ok" if is_last else "sleep:1")
+    result = dispatch(chord([healthy, slow], Act.si("body").on_error(Act.si("errback"))))
+    site.worker()
+    site.until(lambda: result.state == "FAILURE")
+    site.ended("errback")
+    site.until(lambda: not site.jobs.storage.queue_counts())
+    assert sorted(site.order()) == ["errback", "healthy", "slow"]
+    assert [job.name for job in site.jobs.failed()] == [name]

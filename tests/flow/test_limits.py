@@ -27,6 +27,7 @@ from tests.support.flows import (
     Brisk,
     Distinct,
     Hourly,
+    Quota,
     Throttled,
     Trickle,
     Triple,
@@ -253,3 +254,12 @@ def test_quick_jobs_keep_to_a_throttle_among_slow_ones(own_pool):
     times = sorted(line["time"] for line in own_pool.starts())
     # A job writes its line a moment after it has been let in.
     assert min(late - early for early, late in zip(times, times[503:], strict=False)) > 0.95
+
+
+def test_places_that_were_taken_in_advance_and_not_used_are_given_back(own_pool):
+    scripts = [["sleep:0.2"] if n % 40 == 39 else [] for n in range(700)]
+    dispatch_many(Quota.s(str(n), *script) for n, script in enumerate(scripts))
+    own_pool.worker(app=APP, concurrency=3)
+    own_pool.until(lambda: len(own_pool.lines("end")) >= 600)
+    time.sleep(0.5)
+    assert len(own_pool.starts()) == 600

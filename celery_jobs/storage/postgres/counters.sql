@@ -114,20 +114,37 @@ BEGIN
     ));
 END $$;
 
+-- Applies an `Adjustment` to a window. It writes the window, and returns it.
+CREATE FUNCTION {schema}.adjust(name text, slices jsonb, ends float8, places bigint) RETURNS jsonb
+LANGUAGE plpgsql AS $$
+DECLARE
+    clock float8 := date_part('epoch', clock_timestamp());
+BEGIN
+    SELECT jsonb_agg(jsonb_build_array(until, taken) ORDER BY until) INTO slices FROM (
+        SELECT CASE WHEN abs((slice->0)::float8 - ends) < 2e-6 THEN ends ELSE (slice->0)::float8 END AS until,
+               sum((slice->1)::bigint) AS taken
+        FROM jsonb_array_elements(
+            coalesce(slices, '[]') || jsonb_build_array(jsonb_build_array(ends, places))
+        ) AS slice GROUP BY 1
+    ) AS merged WHERE taken > 0 AND until > clock;
+    PERFORM {schema}.write_json(name, slices, (slices->-1->0)::float8 - clock + 1);
+    RETURN slices;
+END $$;
+
 -- Returns the fields of a `Taken`.
 CREATE FUNCTION {schema}.take(limits jsonb, groups jsonb, queue text, is_serial boolean)
-RETURNS integer[] LANGUAGE plpgsql AS $$
+RETURNS float8[] LANGUAGE plpgsql AS $$
 DECLARE
     clock float8 := date_part('epoch', clock_timestamp());
     taken bigint := jsonb_array_length(groups);
-    is_crowded boolean := FALSE;
+    left_in_window bigint := 0;
     full_limit jsonb;
     found_limits jsonb := '[]';
     one jsonb;
     l record;
     state jsonb;
     remaining bigint;
-    ends float8;
+    ends float8 := 0;
     waiting jsonb;
 BEGIN
     FOR one IN SELECT jsonb_array_elements(limits) LOOP
@@ -149,21 +166,17 @@ BEGIN
     FOR l IN SELECT *, name IS NOT DISTINCT FROM full_limit->>'name' AS is_full
         FROM jsonb_to_recordset(found_limits) AS found_limit (
             name text, wait_queue text, seconds float8, step float8, wakes integer, pause float8,
-            places bigint, kept jsonb, room bigint
+            kept jsonb, room bigint
         )
     LOOP
         state := l.kept;
         remaining := l.room - taken;
-        is_crowded := is_crowded OR (l.seconds IS NOT NULL AND remaining * 10 < l.places);
-        IF l.seconds IS NOT NULL AND taken > 0 THEN
+        IF l.seconds IS NOT NULL THEN
             ends := ceil((clock + l.seconds) / l.step) * l.step;
-            IF (state->-1->0)::float8 >= ends THEN
-                ends := (state->-1->0)::float8;
-                state := jsonb_set(state, ARRAY['-1', '1'], to_jsonb((state->-1->1)::bigint + taken));
-            ELSE
-                state := state || jsonb_build_array(jsonb_build_array(ends, taken));
+            left_in_window := remaining;
+            IF taken > 0 THEN
+                state := {schema}.adjust(l.name, state, ends, taken);
             END IF;
-            PERFORM {schema}.write_json(l.name, state, ends - clock + 1);
         ELSIF l.seconds IS NULL AND (taken > 0 OR remaining = 0) THEN
             waiting := jsonb_build_array(CASE WHEN l.is_full THEN l.wait_queue ELSE l.name END, queue);
             PERFORM {schema}.write_json(l.name, state || jsonb_build_object(
@@ -183,16 +196,16 @@ BEGIN
             PERFORM {schema}.wake(l.wait_queue, queue, 1, (state->0->0)::float8 - clock);
         END IF;
     END LOOP;
-    RETURN ARRAY[taken, is_crowded::integer];
+    RETURN ARRAY[taken, ends, left_in_window];
 END $$;
 
 -- Applies a `Change`. Returns what each take got, or NULL for a refusal.
 -- A refusal raises no error, because the server would log it.
 CREATE FUNCTION {schema}.apply_change(change jsonb, bodies bytea, counters_lock_timeout text)
-RETURNS integer[] LANGUAGE plpgsql {index_scans_only} AS $$
+RETURNS float8[] LANGUAGE plpgsql {index_scans_only} AS $$
 DECLARE
     usual_lock_timeout text := current_setting('lock_timeout');
-    taken integer[];
+    taken float8[];
     one record;
 BEGIN
     -- Leaving this block by its exception releases the locks, in an application's transaction too.
@@ -273,6 +286,8 @@ BEGIN
     END LOOP;
     PERFORM {schema}.increment(name, amounts, fields, ttl) FROM jsonb_to_recordset(change->'increments')
         AS i (name text, amounts jsonb, fields jsonb, ttl float8);
+    PERFORM {schema}.adjust(item->>0, {schema}.read_json(item->>0), (item->1)::float8, (item->2)::bigint)
+    FROM jsonb_array_elements(change->'adjustments') AS item;
     PERFORM {schema}.free(name, keys) FROM jsonb_each(change->'frees') AS f (name, keys);
     PERFORM {schema}.wake(wait_queue, queue, jobs, delay) FROM jsonb_to_recordset(change->'wakes')
         AS w (wait_queue text, queue text, jobs integer, delay float8);

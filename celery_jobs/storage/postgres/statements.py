@@ -214,6 +214,7 @@ def _value(value: Value, bodies: _Bodies, owner: int = 0) -> _Value:
 def _change(change: Change, takes: Sequence[Take], bodies: _Bodies) -> dict[str, Any]:
     """Parts that are empty are left out."""
     counters = [*change.frees, *(increment.name for increment in change.increments)]
+    counters += [one.name for one in change.adjustments]
     counters += [limit.name for take in takes for limit in take.limits]
     read = [*change.expected, *(bound.name for bound in change.bounds)]
     states = {claim: state._asdict() for claim, state in change.claim_states.items()}
@@ -230,6 +231,7 @@ def _change(change: Change, takes: Sequence[Take], bodies: _Bodies) -> dict[str,
         "push": change.jobs and _push(change.jobs, bodies),
         "cancel": sorted(change.cancel),  # One locking order for everyone.
         "increments": [increment._asdict() for increment in change.increments],
+        "adjustments": change.adjustments,
         "frees": change.frees,
         "wakes": [wake._asdict() for wake in change.wakes],
         "expire": EXPIRED_PER_WRITE * len(counters),

@@ -108,7 +108,11 @@ class PostgresStorage(SQLStorage):
             brief_wait=is_a_workers,
         )
         [(taken,)] = result.rows
-        return None if taken is None else [Taken(groups, bool(flag)) for groups, flag in taken]
+        return (
+            None
+            if taken is None
+            else [Taken(int(n), float(ends), int(left)) for n, ends, left in taken]
+        )
 
     def add_members(
         self,

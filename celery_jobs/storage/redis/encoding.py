@@ -146,6 +146,7 @@ def counter_fields(change: Change, takes: Sequence[Take]) -> dict[str, Any]:
             | given(ttl=milliseconds(one.ttl))
             for one in change.increments
         ],
+        "adjustments": change.adjustments,
         "frees": change.frees,
         "takes": [take.as_json() for take in takes],
     }

@@ -232,7 +232,11 @@ class RedisStorage(RedisListing, RedisValues):
         reply = self._send("commit", request, payload, replicated=change.must_last or bool(takes))
         taken, dropped = reply or (None, ())
         warn_of_dropped(dropped)
-        return None if taken is None else [Taken(groups, bool(flag)) for groups, flag in taken]
+        return (
+            None
+            if taken is None
+            else [Taken(int(n), float(ends), int(left)) for n, ends, left in taken]
+        )
 
     def peek_wait_queue(self, wait_queue: str, queue: str, limit: int) -> list[float]:
         if not limit:

@@ -15,6 +15,7 @@ from celery_jobs.storage.counters import (
     Limit,
     Take,
     Taken,
+    adjusted,
     open_slices,
     places_held,
     weighted_sum,
@@ -46,6 +47,9 @@ def apply_change(
         transaction.run("cancel", {"key": key})
     for increment in change.increments:
         _increment(transaction, increment)
+    for name, ends, places in change.adjustments:
+        window = adjusted(_read(transaction, name) or (), ends, places)
+        _write_window(transaction, name, open_slices(window, transaction.now))
     for name, keys in change.frees.items():
         _free(transaction, name, set(keys))
     for wake in change.wakes:
@@ -88,11 +92,15 @@ def _take(transaction: Transaction, wanted: Take) -> Taken:
     if full:
         refused = [Claim(*claim) for group in wanted.groups[taken:] for claim in group]
         transaction.finish([Outcome(one, "block", wait_queue=full.wait_queue) for one in refused])
+    result = Taken(taken)
     for limit, state, room in limits:
         left = room - taken
         if limit.seconds:
+            ends = math.ceil((transaction.now + limit.seconds) / limit.step) * limit.step
+            result = Taken(taken, ends, left)
             if taken:
-                _charge_window(transaction, limit, limit.seconds, state, taken)
+                state[:] = adjusted(state, ends, taken)
+                _write_window(transaction, limit.name, state)
         elif taken or not left:
             state["holders"] += [group[0] for group in wanted.groups[:taken]]
             waiting = [limit.wait_queue if limit is full else limit.name, wanted.queue]
@@ -106,8 +114,7 @@ def _take(transaction: Transaction, wanted: Take) -> Taken:
         elif not left and limit.seconds and (limit is full or limit.wakes):
             [(next_free, _), *_] = state
             transaction.wake(wake._replace(delay=next_free - transaction.now))
-    windows = [(limit.places, room - taken) for limit, _, room in limits if limit.seconds]
-    return Taken(taken, any(left < places / 10 for places, left in windows))
+    return result
 
 
 def _read_limit(transaction: Transaction, limit: Limit, wanted: Take) -> tuple[Any, int]:
@@ -132,15 +139,10 @@ def _read_limit(transaction: Transaction, limit: Limit, wanted: Take) -> tuple[A
     return state | {"holders": holders} | ({"serial": serial} if serial else {}), room
 
 
-def _charge_window(
-    transaction: Transaction, limit: Limit, seconds: float, window: list[list[float]], taken: int
-) -> None:
-    ends = math.ceil((transaction.now + seconds) / limit.step) * limit.step
-    if window and window[-1][0] >= ends:
-        ends, before = window.pop()
-        taken += int(before)
-    window.append([ends, taken])
-    _write(transaction, limit.name, window, ends - transaction.now + 1)
+def _write_window(transaction: Transaction, name: str, window: list[list[float]]) -> None:
+    _write(
+        transaction, name, window or None, window[-1][0] - transaction.now + 1 if window else None
+    )
 
 
 def _read(transaction: Transaction, name: str) -> Any:

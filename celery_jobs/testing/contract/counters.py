@@ -8,7 +8,7 @@ from typing import Any
 import pytest
 
 from celery_jobs.storage import Change, FullStorage, Outcome, Record
-from celery_jobs.storage.counters import Bound, Increment, Limit, Take
+from celery_jobs.storage.counters import Adjustment, Bound, Increment, Limit, Take, Taken
 from celery_jobs.storage.records import ClaimState
 from celery_jobs.testing.helpers import claim, eventually, ids, job, stored
 
@@ -38,6 +38,10 @@ def take(
     wanted = Take(limits, [[claim] for claim in claims], "q", is_serial)
     taken = storage.commit_and_take(Change(claims=claims), [wanted])
     return taken[0].groups if taken else None
+
+
+def granted(taken: list[Taken] | None) -> list[int]:
+    return [one.groups for one in taken or ()]
 
 
 def blocked(storage: FullStorage) -> list[tuple[str, str | None]]:
@@ -106,9 +110,7 @@ class CounterContract:
         assert take(storage, jobs[:1], limit) == 1
         groups = [[jobs[1].claim], [jobs[2].claim], [jobs[3].claim, jobs[4].claim]]
         change = Change(locks={one.claim: "lock" for one in jobs})
-        assert storage.commit_and_take(change, [Take([limit], groups, "q")]) == [
-            (2, bool(limit.seconds))
-        ]
+        assert granted(storage.commit_and_take(change, [Take([limit], groups, "q")])) == [2]
         assert blocked(storage) == [("3", limit.name), ("4", limit.name)]
         assert [stored(storage, one.id).locks for one in jobs] == ["lock"] * 3 + [""] * 2
 
@@ -131,7 +133,18 @@ class CounterContract:
     def test_one_write_takes_under_several_limits(self, storage: FullStorage) -> None:
         groups = [[one.claim] for one in claimed(storage, 5)]
         takes = [Take([window(1)], groups[:2], "q"), Take([semaphore(9)], groups[2:], "q")]
-        assert storage.commit_and_take(Change(), takes) == [(1, True), (3, False)]
+        assert granted(storage.commit_and_take(Change(), takes)) == [1, 3]
+
+    def test_a_windows_places_can_be_freed_or_moved(self, storage: FullStorage) -> None:
+        jobs = claimed(storage, 9)
+        wanted = Take([window(6)], [[one.claim] for one in jobs[:5]], "q")
+        [(_, ends, left)] = storage.commit_and_take(Change(), [wanted]) or []
+        assert (value(storage, "window"), left) == ([[ends, 5]], 1)
+        moves = [(ends, -4), (ends - 60, 2), (ends - 30, -1), (ends - 7200, 1)]
+        storage.commit(Change(adjustments=[Adjustment("window", *move) for move in moves]))
+        assert value(storage, "window") == [[ends - 60, 2], [ends, 1]]
+        assert take(storage, jobs[5:], window(6, 60)) == 3
+        assert [places for _, places in value(storage, "window")] == [3, 2, 1]
 
     def test_racing_takes_never_conflict_or_exceed_a_limit(self, storage: FullStorage) -> None:
         def take_one(one: Record) -> int | None:
@@ -185,7 +198,7 @@ class CounterContract:
         assert take(storage, [first, second], semaphore(2)) == 2
         storage.push([job("elsewhere", "other")])
         wanted = Take([semaphore(2)], [[one.claim] for one in claim(storage, 1, "other")], "other")
-        assert storage.commit_and_take(Change(), [wanted]) == [(0, False)]
+        assert granted(storage.commit_and_take(Change(), [wanted])) == [0]
         add_waiters(storage, "semaphore", 3)
         storage.commit(Change(frees={"semaphore": [first.key], "unknown": [1]}))
         assert value(storage, "semaphore")["holders"] == [list(second.claim)]

@@ -270,7 +270,7 @@ class Child(Budget):
     def _run(self, attempt: Attempt, slot: int) -> None:
         self._in_place.run(attempt, partial(self._end, slot))
         # Other jobs may be waiting for the place that it alone holds.
-        if attempt.rules and attempt.task.concurrency and not attempt.admitted_until:
+        if attempt.rules and attempt.task.concurrency and not attempt.is_admitted:
             greenlets.off_loop(self._claims.try_flush)
 
     def _end(self, slot: int) -> None:

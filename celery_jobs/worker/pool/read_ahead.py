@@ -39,13 +39,12 @@ class ReadAhead:
     def attempt_at(self, record: Record, claim: Claim) -> Attempt:
         if (attempt := self._attempts.pop(claim, None)) is None:
             return self._completer.attempt_at(record)
-        if attempt.admitted_until:
-            self._admission.note_start(attempt)
+        if attempt.rules:
+            attempt.is_admitted = self._admission.use_places(claim)
         return attempt
 
     def prepare(self, jobs: Sequence[Record]) -> None:
         """For a new claim. A job that fails a step here meets the same error in its turn."""
-        self._admission.note_unused(self._attempts.values())
         self._attempts = attempts = {}
         small = [self._completer.attempt_at(job) for job in jobs if self._is_worth_it(job)]
         for attempt in self._each(small):
@@ -53,7 +52,7 @@ class ReadAhead:
                 decode(attempt, self._tasks)
                 attempts[attempt.claim] = attempt
         if limited := [attempt for attempt in attempts.values() if attempt.rules]:
-            for claim in self._admission.admit(self._each(limited)):
+            for claim in self._admission.admit(self._each(limited), is_alone=len(jobs) == 1):
                 del attempts[claim]
         for attempt in self._each(list(filter(self._in_place.is_announced, attempts.values()))):
             with suppress(Exception):

@@ -44,6 +44,7 @@ local dropped = finish(request.ended)
 push(request.jobs)
 cancel(request.cancel)
 for _, one in ipairs(request.increments) do increment(one) end
+for _, one in ipairs(request.adjustments) do adjust(one[1], read_window(one[1]), one[2], one[3]) end
 for name, keys in pairs(request.frees) do free(name, keys) end
 for _, one in ipairs(request.wakes) do wake(one.wait_queue, one.queue, one.jobs, one.delay) end
 return reply({taken, dropped})

@@ -99,10 +99,14 @@ local function read_semaphore(limit, wanted)
   return state, room
 end
 
+local function read_window(name)
+  return filter(read_json(name), function(slice) return slice[1] > now end)
+end
+
 -- Returns a limit's state, without the places that have become free, and its room.
 local function read_limit(limit, wanted)
   if not limit.seconds then return read_semaphore(limit, wanted) end
-  local window, used = filter(read_json(limit.name), function(slice) return slice[1] > now end), 0
+  local window, used = read_window(limit.name), 0
   for _, slice in ipairs(window) do used = used + slice[2] end
   return window, math.max(0, limit.places - used)
 end
@@ -114,15 +118,17 @@ local function add_wait_queue(semaphore, wait_queue, queue)
   table.insert(semaphore.lines, {wait_queue, queue})
 end
 
-local function charge_window(limit, window, taken)
-  local ends, last = math.ceil((now + limit.seconds) / limit.step) * limit.step, window[#window]
-  if last and last[1] >= ends then
-    last[2], ends = last[2] + taken, last[1]
-  else
-    table.insert(window, {ends, taken})
+-- Changes `window`, which has only open slices, and writes it.
+local function adjust(name, window, ends, places)
+  local position = #window + 1
+  while position > 1 and window[position - 1][1] > ends - 2e-6 do position = position - 1 end
+  if window[position] and window[position][1] < ends + 2e-6 then
+    places = places + table.remove(window, position)[2]
   end
-  local ttl = string.format('%d', math.ceil((ends - now + 1) * 1000))
-  set_value({name = limit.name, ttl = ttl}, to_json(window))
+  if places > 0 and ends > now then table.insert(window, position, {ends, places}) end
+  if #window == 0 then return call('DEL', P .. 'value:' .. name) end
+  local ttl = string.format('%d', math.ceil((window[#window][1] - now + 1) * 1000))
+  set_value({name = name, ttl = ttl}, to_json(window))
 end
 
 local function block(groups, first, wait_queue)
@@ -140,17 +146,19 @@ end
 -- Returns the fields of a `Taken`.
 local function take(wanted)
   local limits, groups, queue = wanted.limits, wanted.groups, wanted.queue
-  local states, rooms, taken, full, crowded = {}, {}, #groups, nil, 0
+  local states, rooms, taken, full = {}, {}, #groups, nil
   for i, limit in ipairs(limits) do
     states[i], rooms[i] = read_limit(limit, wanted)
     if rooms[i] < taken then taken, full = rooms[i], limit end
   end
   if full then block(groups, taken + 1, full.wait_queue) end
+  local result = {taken, 0, 0}
   for i, limit in ipairs(limits) do
     local state, left = states[i], rooms[i] - taken
     if limit.seconds then
-      if left < limit.places / 10 then crowded = 1 end
-      if taken > 0 then charge_window(limit, state, taken) end
+      local ends = math.ceil((now + limit.seconds) / limit.step) * limit.step
+      result = {taken, to_json(ends), left}
+      if taken > 0 then adjust(limit.name, state, ends, taken) end
     elseif taken > 0 or left == 0 then
       for n = 1, taken do table.insert(state.holders, groups[n][1]) end
       add_wait_queue(state, limit == full and limit.wait_queue or limit.name, queue)
@@ -164,5 +172,5 @@ local function take(wanted)
       wake(limit.wait_queue, queue, 1, state[1][1] - now)
     end
   end
-  return {taken, crowded}
+  return result
 end
