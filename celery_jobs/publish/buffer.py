@@ -21,7 +21,7 @@ from celery_jobs.storage import NewJob, Storage, require_full
 
 logger = logging.getLogger(__name__)
 
-_locks_of = attrgetter("locks")
+_locks_of = attrgetter("ties")
 _job_from_row = partial(tuple.__new__, NewJob)
 
 CHUNK_JOBS = 1000

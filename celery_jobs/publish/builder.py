@@ -125,7 +125,7 @@ def seal_headers(draft: Draft) -> str | None:
     attempt, headers, canvas = current_attempt.get(), draft.headers, draft.canvas
     if attempt and attempt.unsealed_headers and (headers.get("group") or canvas.get("chain")):
         return None
-    return headers_to_seal(headers, draft.is_plain)
+    return draft.sealed_headers or headers_to_seal(headers, draft.is_plain)
 
 
 # Flow rules

@@ -45,6 +45,8 @@ class Draft(msgspec.Struct):
     secret: bool
     #: Whether its headers and properties are known to hold only JSON's own types.
     is_plain: bool = False
+    #: `headers_to_seal` of its headers, if that is known already.
+    sealed_headers: str | None = None
 
     @classmethod
     def of(

@@ -22,7 +22,7 @@ from celery.utils.saferepr import saferepr
 from celery_jobs import backend, codec, interruption, parsing
 from celery_jobs.definition.arguments.parameters import PACKING, Call
 from celery_jobs.encryption.redaction import HIDDEN
-from celery_jobs.message import unusual_headers, usual_headers
+from celery_jobs.message import headers_to_seal, unusual_headers, usual_headers
 from celery_jobs.publish import builder
 from celery_jobs.publish.draft import Draft, Route
 from celery_jobs.publish.result import LazyResult
@@ -32,7 +32,7 @@ from celery_jobs.runtime import Runtime
 OPTIONS = frozenset({"priority", "queue", "countdown", "eta", "headers"}).union(
     {"chain", "parent_id", "root_id", "reply_to", PACKING}  # Those of a chain's next step.
 )
-_ID_OPTIONS = frozenset({"parent_id", "root_id", "reply_to"})
+_ID_OPTIONS = ("parent_id", "root_id", "reply_to")
 MAX_DESTINATIONS = 1000
 #: A task's options that Celery takes out before it uses the rest as the message's properties.
 _NOT_PROPERTIES = frozenset(
@@ -83,6 +83,8 @@ class Template:
         )
         self._headers = unusual_headers(message.headers, "")
         self._is_complete &= codec.plain_json(self._headers) is not None
+        #: The copy that goes inside the ciphertext, for a call that adds no header.
+        self._sealed = headers_to_seal(self._headers) if self._is_complete else None
         self._empty_canvas, self._event = message.body[2], message.sent_event
 
     def _knows_the_whole_set_up(self) -> bool:
@@ -123,7 +125,8 @@ class Template:
         if to and parent and self._inherits_priority and "priority" not in to.properties:
             to = self._destination(queue, parent.request.delivery_info.get("priority"))
         is_usual = type(id) is str and type(args) in (tuple, list) and type(kwargs) is dict
-        is_usual &= all(type(options[name]) is str for name in options.keys() & _ID_OPTIONS)
+        if options:
+            is_usual &= all(type(option(name, "")) is str for name in _ID_OPTIONS)
         if not (to and is_usual and parsing.is_label(id)):
             return None
         if not 0 <= (option("countdown") or 0) <= parsing.MAX_SECONDS:
@@ -147,6 +150,8 @@ class Template:
             draft.id = own.get("id", id)
             draft.headers, draft.is_plain = unusual_headers(headers | dict(own), draft.id), False
             draft.checked()
+        elif headers == self._headers:
+            draft.sealed_headers = self._sealed
         route = to.route
         if signals.before_task_publish.receivers:
             draft, route = self._signal_before(draft, to)
@@ -165,6 +170,8 @@ class Template:
     ) -> dict[str, Any]:
         """The unusual headers. `shown` is None where the arguments are secret."""
         headers = self._headers.copy()
+        if not (options or shown or parent):
+            return headers
         if countdown := options.get("countdown"):
             eta = datetime.fromtimestamp(time.time() + countdown, UTC)
             headers["eta"] = eta.isoformat()
