@@ -220,10 +220,10 @@ def arguments(chosen):
             yield from json.loads(stage.python("-m", "benchmarks.arguments"))
 
 
-def statistics_cost(chosen, jobs=150_000):
+def statistics_cost(chosen, jobs=80_000):
     for name in filter(chosen, (f"Pool, {storage}" for storage in STORAGES)):
         with Stage(name, module="half_metered") as stage:
-            stage.send("send_copies", jobs)
+            stage.send("send_many", jobs)
             stage.start()
             stage.reach(jobs // 20)
             rates, metered = ([], []), work.next_slice()

@@ -8,7 +8,7 @@ import threading
 from celery import signals
 
 from benchmarks.systems import celery_app
-from benchmarks.systems.celery_app import app, send_copies  # noqa: F401
+from benchmarks.systems.celery_app import app, send_many  # noqa: F401
 from benchmarks.work import next_slice
 from celery_jobs.worker.stats import Stats
 
