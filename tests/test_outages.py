@@ -39,6 +39,8 @@ def test_consumption_resumes_after_connections_drop(proxied):
 @pytest.mark.parametrize("fault", ["freeze", "stop"])
 def test_dispatch_gives_up_in_time_and_recovers(proxied, fault):
     site, proxy = proxied
+    if "rabbit" in site.name:
+        pytest.skip("A Job goes to the storage, and does not wait for RabbitMQ")
     dispatch(Act.s("before"))
     getattr(proxy, fault)()
     for _ in range(2):

@@ -107,7 +107,7 @@ def test_a_start_is_on_record_although_the_row_was_locked(pg, opened):
 class SlowProxy(Proxy):
     """Carries 2 MB a second on each connection, in each direction."""
 
-    def _copy(self, source, target):
+    def _copy(self, source, target, client):
         class Throttled:
             shutdown = target.shutdown
 
@@ -115,7 +115,7 @@ class SlowProxy(Proxy):
                 time.sleep(len(data) / 2_000_000)
                 target.sendall(data)
 
-        super()._copy(source, Throttled())
+        super()._copy(source, Throttled(), client)
 
 
 @pytest.mark.slow
