@@ -194,12 +194,12 @@ def flow(chosen):
         for row, figure in {
             "ordinary jobs /s": usual,
             "bulk jobs /s": bulk,
-            "bulk against ordinary (target 5)": bulk / usual,
-            "beside 100,000 blocked jobs, against none (0.8)": beside / usual,
+            "bulk against ordinary": bulk / usual,
+            "beside 100,000 blocked jobs, against none": beside / usual,
             "10 keys /s": few,
-            "10,000 keys against 10 (1)": many / few,
+            "10,000 keys against 10": many / few,
             "a batch of 10,000, sent and run /s": small,
-            "a batch of 100,000 against 10,000 (about 1)": large / small,
+            "a batch of 100,000 against 10,000": large / small,
         }.items():
             yield row, storage, figure
 

@@ -8,7 +8,9 @@ from ardiq import Ardiq
 
 from benchmarks import work
 
-app = Ardiq(work.SETUP["url"], concurrency=work.AT_ONCE, prefetch=1000, result_ttl_ms=0)
+#: It times out on hundreds of large jobs at once, in sending and in fetching.
+AT_ONCE = work.SETUP.get("chunk", work.AT_ONCE)
+app = Ardiq(work.SETUP["url"], concurrency=AT_ONCE, prefetch=2 * AT_ONCE, result_ttl_ms=0)
 WORKERS = [["ardiq", "run", "--quiet", f"{__name__}:app"]] * 2
 loop = uvloop.new_event_loop()
 
@@ -30,8 +32,7 @@ def send_each(items):
 
 def send_many(items):
     async def send():
-        # It times out on a thousand large jobs at once.
-        while chunk := list(islice(items, work.SETUP.get("chunk", 1000))):
+        while chunk := list(islice(items, 2 * AT_ONCE)):
             await app.enqueue_many(map(run.prepare, chunk))
 
     loop.run_until_complete(send())

@@ -67,6 +67,7 @@ class Template:
         self._serializer = task.serializer or conf.task_serializer
         self._compression = self._options["compression"] or conf.task_compression
         self._inherits_priority = conf.task_inherit_parent_priority
+        self._retry_policy = conf.task_publish_retry_policy
         self._repr_levels = conf.task_repr_maxlevels
         self._is_complete = self._knows_the_whole_set_up()
         if runtime.encryption.keyring:
@@ -226,13 +227,14 @@ class Template:
         """Let the receivers change the headers, the properties and the body."""
         seen = self._signal_arguments(draft, to)
         properties = {"correlation_id": draft.id, **draft.properties, **to.properties}
-        policy = dict(self._app.conf.task_publish_retry_policy)
+        policy, unchanged = dict(self._retry_policy), dict(properties)
         more = {"declare": [to.queue], "properties": properties, "retry_policy": policy}
         self._signal(signals.before_task_publish, **seen, **more)
         how = {"serializer": draft.serializer, "compression": draft.compression}
         options = {**properties, **how, "headers": seen["headers"]}
         changed = Draft.of(seen["body"], options, draft.secret, draft.call.packing)
-        return changed.checked(), self._route(to.queue, properties)
+        route = to.route if properties == unchanged else self._route(to.queue, properties)
+        return changed.checked(), route
 
     def _signal_after(self, draft: Draft, to: _Destination) -> None:
         seen = self._signal_arguments(draft, to)
