@@ -28,6 +28,15 @@ def everyday(chosen):
             yield name, "drain /s", stage.drain(jobs)
 
 
+def readme(chosen):
+    """The settings of the README's first program, and the same without results."""
+    for name in filter(chosen, ["Pool, SQLite"]):
+        for column, results in (("with results /s", True), ("without /s", False)):
+            with Stage(name, results=results) as stage:
+                stage.send("send_many", 30_000)
+                yield name, column, stage.drain(30_000)
+
+
 def integrations(chosen):
     """The everyday drain, with more around it."""
     for more in ("sentry", "opentelemetry", "django"):
@@ -241,6 +250,7 @@ SCENARIOS = {
     one.__name__: one
     for one in (
         everyday,
+        readme,
         integrations,
         canvas,
         peers,

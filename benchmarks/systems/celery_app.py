@@ -18,6 +18,8 @@ options = ["-c", str(SETUP.get("children", 2)), "--without-mingle", "--without-g
 if "everyday" in SETUP.get("around", ()):
     app.conf.result_backend = "jobs" if SETUP.get("library") else SETUP["url"]
     options += ["-l", "INFO"]
+elif SETUP.get("results"):
+    app.conf.result_backend = "jobs"
 else:
     app.conf.task_ignore_result = True
 if QUEUES := [f"queue-{n}" for n in range(SETUP.get("queues", 0))]:
