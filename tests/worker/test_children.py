@@ -3,11 +3,12 @@
 import signal
 import sqlite3
 import time
-from contextlib import closing
+from contextlib import closing, suppress
 
+import psutil
 import pytest
 
-from celery_jobs import dispatch, dispatch_many
+from celery_jobs import dispatch
 from tests.support.shop import Once
 from tests.support.twins import APP, Tidy, sync_and_async
 
@@ -39,11 +40,13 @@ def test_a_recycled_child_says_that_it_exits(both_pools, job):
 
 
 def test_a_recycled_child_does_not_linger(both_pools):
-    dispatch_many(Tidy.s(label) for label in "abcde")
+    dispatch(Tidy.s("job"))
     both_pools.worker("--max-tasks-per-child", "1", app=APP, concurrency=1)
-    both_pools.ended("e")
-    downs, ups = both_pools.lines("child", "down"), both_pools.lines("child", "up")
-    assert min(up["time"] - down["time"] for down, up in zip(downs, ups[1:], strict=False)) < 1
+    [down] = both_pools.until(lambda: both_pools.lines("child", "down"))
+    with suppress(psutil.NoSuchProcess):
+        child = psutil.Process(down["pid"])
+        both_pools.until(lambda: child.status() == psutil.STATUS_ZOMBIE)
+    assert time.time() - down["time"] < 0.9  # billiard would have it wait for a second.
 
 
 @sync_and_async
