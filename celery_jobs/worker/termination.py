@@ -6,6 +6,7 @@ pool stops a job with the same signal, so it first sets a flag that it shares wi
 
 import os
 import signal
+import threading
 from collections.abc import Callable
 from types import FrameType
 
@@ -26,6 +27,15 @@ def obey_only_the_pool(is_ordered: Callable[[], bool], otherwise: Callable[[], N
     def restore_default() -> None:
         if signal.getsignal(signal.SIGTERM) is handle:
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        release()
 
+    # A process that a job forks would lose a TERM that came before it had the default again.
+    def hold() -> None:
+        forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+
+    def release() -> None:
+        signal.pthread_sigmask(signal.SIG_SETMASK, forking.mask)
+
+    forking = threading.local()
     signal.signal(signal.SIGTERM, handle)
-    os.register_at_fork(after_in_child=restore_default)
+    os.register_at_fork(before=hold, after_in_parent=release, after_in_child=restore_default)

@@ -77,6 +77,12 @@ def fork(leave):
 
 
 def use_process_pools(text):
+    for _ in range(20):  # The signal comes before the new process has run a line.
+        process = multiprocessing.get_context("fork").Process(target=time.sleep, args=[60])
+        process.start()
+        process.terminate()
+        process.join(5)
+        assert process.exitcode == -signal.SIGTERM
     for method in multiprocessing.get_all_start_methods():
         context = multiprocessing.get_context(method)
         with ProcessPoolExecutor(1, context) as executor:
