@@ -54,7 +54,7 @@ def claimed_batch(site, members):
 
 def test_admission_under_limits_takes_one_round_trip(each_storage, monkeypatch):
     site, storage, calls = each_storage, each_storage.jobs.storage, Counter()
-    dispatch_many((Roomy.s("job") for _ in range(16)), delay=0.001)
+    dispatch_many((Roomy.s("job") for _ in range(16)), delay=0.5)  # Or they would be blocked.
     jobs = []
     site.until(lambda: jobs.extend(claim_all(site)) or len(jobs) == 16)
     for name in ("snapshot", "commit_and_take"):
