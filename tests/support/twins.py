@@ -121,6 +121,11 @@ def __getattr__(name):
     def on_shutdown(**_):
         shop.write(shop.app, "child", "down")
 
+    def on_receipt(**_):
+        time.sleep(shop.app.conf.shop_receipt_seconds)
+
+    if "shop_receipt_seconds" in shop.app.conf:
+        signals.task_received.connect(on_receipt, weak=False, dispatch_uid="twins")
     signals.worker_process_init.connect(on_init, weak=False, dispatch_uid="twins")
     signals.worker_process_shutdown.connect(on_shutdown, weak=False, dispatch_uid="twins")
     return shop.app

@@ -67,6 +67,13 @@ def test_a_hard_limit_kills_the_child(both_pools, job):
 
 
 @sync_and_async
+def test_a_job_that_was_slow_to_get_ready_keeps_its_time_limit(site, job):
+    result = dispatch(job.s("job", "sleep:30"), time_limit=0.5)
+    site.worker(app=APP, pool="jobs", concurrency=1, shop_receipt_seconds=0.3)
+    assert errors(site.failure(result)) == ["TimeLimitExceeded"] * 3
+
+
+@sync_and_async
 @pytest.mark.parametrize("name", ["TERM", "KILL", "USR1"])
 def test_terminate_stops_the_job_for_good(both_pools, job, name):
     site, result = both_pools, dispatch(job.s("job", "wait:never"))

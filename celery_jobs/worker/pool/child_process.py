@@ -125,7 +125,7 @@ class ChildProcess:
         """The sync jobs whose records the next `supervise` will need."""
         began_by = time.monotonic() - SLOW_SECONDS
         running = self._slots.entries(RUNNING)
-        return [one for one in running if one.since <= began_by and one.claim not in self.slow_jobs]
+        return [one for one in running if one.since <= began_by and not self.slow_jobs.follows(one)]
 
     def supervise(self, *, at_once: bool = False, as_of: float | None = None) -> bool:
         """Return whether it is busy. Raises `QueueUnavailable`.
@@ -155,9 +155,11 @@ class ChildProcess:
     def _follow(self, status: int, slow_after: float) -> bool:
         """Keep the requests of the jobs with this status up to date. Return whether any is slow."""
         running, jobs = self._slots.entries(status, KILLED), self.slow_jobs
-        claims, known = {entry.claim for entry in running}, self._followed[status]
-        jobs.forget(known - claims)
-        known &= claims
+        known = self._followed[status]
+        # A job runs once for each step of being read ahead, and then anew.
+        same = {one.claim for one in running if jobs.follows(one)}
+        jobs.forget(known - same)
+        known &= same
         for claim in list(known):
             if job := jobs.get(claim):
                 self._enforce_limits(job)

@@ -59,8 +59,13 @@ class SlowJobs(dict[Claim, SlowJob]):
         #: Records that the pool has just fetched, in one round trip for all its children.
         self.fetched: dict[Claim, Record] = {}
 
+    def follows(self, entry: Entry) -> bool:
+        """Whether there is a request for this very run of the job."""
+        return (job := self.get(entry.claim)) is not None and job.entry.since == entry.since
+
     def add(self, running: Iterable[Entry]) -> None:
-        entries = [entry for entry in running if entry.claim not in self]
+        entries = [entry for entry in running if not self.follows(entry)]
+        self.forget(entry.claim for entry in entries)
         attempts, in_place = self.attempts(entries), InPlace(self._consumer.hostname)
         in_place.eventer = self._consumer.event_dispatcher
         for entry in entries:
