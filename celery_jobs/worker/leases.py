@@ -74,11 +74,10 @@ class LeaseKeeper:
         except QueueUnavailable:
             return RETRY_SECONDS
         self._renewed = asked
-        if running := [one for one in lost if one in self._unfinished and one not in self._lost]:
-            logger.warning(
-                "%d lease(s) ran out, and other workers may run those jobs", len(running)
-            )
-            self._lost.update(running)
+        if gone := {one for one in lost if one in self._unfinished} - self._lost:
+            self._lost |= gone
+            if running := len(gone - self.unstarted()):  # The others may have been given back.
+                logger.warning("%d lease(s) ran out, and other workers may run those jobs", running)
         self.held.difference_update(lost)
         return 0.0
 

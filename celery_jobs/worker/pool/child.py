@@ -21,7 +21,7 @@ from celery_jobs.execution.decode import refuse
 from celery_jobs.runtime import Runtime
 from celery_jobs.storage import Claim, Record
 from celery_jobs.worker import announce
-from celery_jobs.worker.batch_size import BatchSize
+from celery_jobs.worker.batch_size import MAX_CLAIM, BatchSize
 from celery_jobs.worker.claims import Claims
 from celery_jobs.worker.completer import Completer
 from celery_jobs.worker.fetcher import Budget, Fetcher
@@ -32,13 +32,15 @@ from celery_jobs.worker.pool.async_jobs import AsyncJobs
 from celery_jobs.worker.pool.blame import runs_alone
 from celery_jobs.worker.pool.read_ahead import ReadAhead
 from celery_jobs.worker.pool.relay import Relay
-from celery_jobs.worker.pool.slots import AWAITING, SLOTS, SlotTable
+from celery_jobs.worker.pool.slots import AWAITING, CLAIMED, SLOTS, SlotTable
 from celery_jobs.worker.quarantine import Quarantine
 
 logger = logging.getLogger(__name__)
 
 #: While one job has blocked the event loop for this long, the child takes no other.
 BLOCKED_SECONDS = 0.1
+#: While the event loop has a whole claim yet to start, the child looks again this often.
+BEHIND_SECONDS = 0.005
 REPORT_SECONDS = 0.2
 
 
@@ -109,6 +111,8 @@ class Child(Budget):
         self._awaiting: dict[Attempt, int] = {}
         #: Whether it takes no job until those have ended, because one has to run alone.
         self._is_clearing = False
+        #: Whether it takes no job until the event loop has caught up.
+        self._is_behind = False
         self._counts: Counter[str] = Counter()
         self._reported = self.next_tick = 0.0
         self.exit_code: int | None = None
@@ -129,9 +133,12 @@ class Child(Budget):
         return self.exit_code
 
     def tick(self, notified: set[str], is_poll: bool) -> bool:
+        self._is_behind = False
         delivered = self._fetcher.tick(notified, is_poll)
         self._quarantine.release_finished()
         self.next_tick = 0.0 if delivered else self._fetcher.next_tick
+        if self._is_behind:
+            self.next_tick = min(self.next_tick, time.monotonic() + BEHIND_SECONDS)
         return delivered or (self.exit_code is not None and not self._awaiting)
 
     def stop(self) -> None:
@@ -176,7 +183,8 @@ class Child(Budget):
         )
         self._is_clearing &= bool(self._awaiting)
         if self._awaiting:
-            limit = min(limit, self._async_room())
+            self._is_behind = self._slots.count(CLAIMED) >= MAX_CLAIM
+            limit = 0 if self._is_behind else min(limit, self._async_room())
         return int(limit) if self.exit_code is None else 0
 
     def _async_room(self) -> int:

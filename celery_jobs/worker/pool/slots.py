@@ -170,6 +170,9 @@ class SlotTable:
     def has(self, status: int) -> bool:
         return self._status.find(bytes([status]), 0, self._numbers[_USED]) >= 0
 
+    def count(self, status: int) -> int:
+        return self._status[: self._numbers[_USED]].count(status)
+
     def remove(self, claims: list[Claim]) -> None:
         for claim in claims:
             if (slot := self.slots.pop(claim, None)) is not None:
