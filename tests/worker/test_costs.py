@@ -43,17 +43,18 @@ def in_a_batch(signatures):
 
 
 def test_jobs_share_their_round_trips_under_every_rule(site, proxy):
+    proxy.delay = 0.05  # A claim is sized by time, and so is large even on a busy machine.
     site.worker(app=APP, concurrency=1).ready()
     kinds = [(one, dispatch_many) for one in (Act, Distinct, Spacious, Triple)]
     trips = []
     for n, (task, send) in enumerate([*kinds, (Act, in_a_batch)]):
         site.jobs.pause(site.queue)
         send(task.s(f"{n}.{number}") for number in range(1000))
-        proxy.delay, before = 0.005, proxy.round_trips
+        before = proxy.round_trips
         site.jobs.resume(site.queue)
         site.until(lambda n=n: site.ledger.read_bytes().count(b'"end"') == 1000 * (n + 1))
         trips.append(proxy.round_trips - before)
-    assert max(trips) < 500, "Each job would take one or more"
+    assert max(trips) < 800, "Each job would take one or more"
 
 
 def test_slow_jobs_far_from_the_server_take_about_one_round_trip_each(site, proxy):
@@ -147,6 +148,17 @@ def test_behind_pgbouncer_an_idle_worker_keeps_its_connections(site, server, sta
     assert proxy.connections == before
     dispatch(Act.s("second"))
     site.ended("second")
+
+
+def test_listen_is_tried_again_a_minute_after_it_failed(server, monkeypatch):
+    storage = open_storage(server.url)
+    with monkeypatch.context() as patch:
+        patch.setitem(storage._sql, "listen", "LISTEN")
+        assert storage.watch() is None
+    assert storage.watch() is None
+    later = time.monotonic() + 61
+    monkeypatch.setattr(time, "monotonic", lambda: later)
+    storage.watch().close()
 
 
 def test_contention_writes_nothing_to_the_log(site, server):

@@ -40,6 +40,8 @@ from celery_jobs.storage.sql.storage import SQLStorage
 _PREPARED = ("next_due", "paused", "get_values")
 #: How long a worker's thread waits for a connection that is in use, before it opens another.
 SHARING_SECONDS = 0.25
+#: Where LISTEN does not work, as behind a pooler, it is tried again after this long.
+RELISTEN_SECONDS = 60.0
 #: A snapshot is reported once it is this many transactions old, or this many seconds.
 LONG_TRANSACTIONS, LONG_SECONDS = 1000, 60
 
@@ -56,8 +58,8 @@ class PostgresStorage(SQLStorage):
         self._pool = Pool(conninfo, timeout, self._set_up)
         self._notifier = LateNotifier(self._notify_if_ended)
         self._is_direct = False
-        #: False once it is known that LISTEN does not work here.
-        self._may_listen = True
+        #: When LISTEN is worth another try, by the monotonic clock.
+        self._listen_from = 0.0
 
     def __reduce__(self) -> tuple[Any, ...]:
         return PostgresStorage, (self._pool.conninfo, self.schema, self._pool.timeout)
@@ -134,7 +136,7 @@ class PostgresStorage(SQLStorage):
         self._pool.patience = SHARING_SECONDS
 
     def watch(self) -> Watcher | None:
-        if not self._may_listen:
+        if time.monotonic() < self._listen_from:
             return None
         connection = self._pool.connect(time.monotonic() + self._pool.timeout)
         listener = None
@@ -150,7 +152,7 @@ class PostgresStorage(SQLStorage):
         finally:
             if not listener:
                 connection.close()
-        self._may_listen = listener is not None
+        self._listen_from = 0.0 if listener else time.monotonic() + RELISTEN_SECONDS
         return listener
 
     def warnings(self) -> list[str]:
