@@ -55,13 +55,13 @@ def entry(
     return json.dumps(facts | text) + "\n"
 
 
-def count_unhandled(history: str, attempts: int) -> int:
+def count_unhandled(errors: str, attempts: int) -> int:
     """Among the last `attempts` errors: older ones are from before a retry by hand."""
-    return sum('"unhandled": true' in line[:400] for line in history.splitlines()[::-1][:attempts])
+    return sum('"unhandled": true' in line[:400] for line in errors.splitlines()[::-1][:attempts])
 
 
-def last(history: str) -> str:
-    return history.removesuffix("\n").rpartition("\n")[2]
+def last(errors: str) -> str:
+    return errors.removesuffix("\n").rpartition("\n")[2]
 
 
 def type_of(line: str) -> str:
@@ -75,16 +75,16 @@ def shorten(text: str, limit: int) -> str:
     return f"{text[: limit // 2]}\n[{len(text) - limit} characters cut]\n{text[-limit // 2 :]}"
 
 
-def extend(history: str, line: str, max_bytes: int | None = None) -> str:
+def extend(errors: str, line: str, max_bytes: int | None = None) -> str:
     """Add a line, and drop the oldest ones past the limits."""
-    lines = (history + line).splitlines(keepends=True)[-MAX_ERRORS:]
+    lines = (errors + line).splitlines(keepends=True)[-MAX_ERRORS:]
     while max_bytes and sum(map(len, lines)) > max_bytes:
         del lines[0]
     return "".join(lines)
 
 
-def read(history: str, job_id: str, keyring: Keyring) -> Iterator[AttemptError]:
-    for line in history.splitlines():
+def read(errors: str, job_id: str, keyring: Keyring) -> Iterator[AttemptError]:
+    for line in errors.splitlines():
         try:
             fields = json.loads(line)
             when = datetime.fromtimestamp(fields["time"], UTC)

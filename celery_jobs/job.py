@@ -192,7 +192,7 @@ class Job(Task):  # type: ignore[misc]
             attempt.unhandled = not attempt.reported
             if attempt.is_bulk:  # Each job of the call has attempts of its own.
                 raise exc
-            if attempt.unhandled and self.has_raised_enough(attempt.history, request.retries):
+            if attempt.unhandled and self.has_raised_enough(attempt.past_errors, request.retries):
                 attempt.given_up = exc
         in_the_rule = ("max_retries", "countdown")
         return self.retry(

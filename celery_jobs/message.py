@@ -29,7 +29,7 @@ MAX_HEAD_BYTES = 1024 * 1024
 MAX_ATTEMPTS = 2**31 - 2
 
 #: Carries a plain task's earlier errors from one message to the next.
-HISTORY_HEADER = "jobs_errors"
+ERRORS_HEADER = "jobs_errors"
 #: The sender's `max_attempts`, for readers that do not have the Job's code.
 MAX_ATTEMPTS_PROPERTY = "jobs_max_attempts"
 #: A priority where Celery's own option cannot go: Celery clears that of a chord's body in a chain.
@@ -185,9 +185,9 @@ class Message(NamedTuple):
         other is taken however odd it is, for the worker to judge.
         """
         message, headers, errors, delay = self, self.headers, "", 0.0
-        if HISTORY_HEADER in headers:
+        if ERRORS_HEADER in headers:
             message = self._replace(headers=dict(headers))
-            errors = take_history(message.headers)
+            errors = take_errors(message.headers)
         if eta := headers.get("eta"):
             try:
                 delay = timing.seconds_until(eta, app)
@@ -242,9 +242,9 @@ class _LenientEncoder(kombu_json.JSONEncoder):  # type: ignore[misc]
 _leniently = _LenientEncoder(skipkeys=True).encode
 
 
-def take_history(headers: dict[str, Any]) -> str:
-    history = headers.pop(HISTORY_HEADER, "")
-    return history if isinstance(history, str) and history.isascii() and "\0" not in history else ""
+def take_errors(headers: dict[str, Any]) -> str:
+    errors = headers.pop(ERRORS_HEADER, "")
+    return errors if isinstance(errors, str) and errors.isascii() and "\0" not in errors else ""
 
 
 def split_payload(decoded: Any) -> tuple[Any, Any, dict[str, Any]]:

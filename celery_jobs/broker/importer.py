@@ -96,7 +96,7 @@ class BrokerImporter:
     def _job_of(self, attempt: Attempt) -> NewJob:
         assert isinstance(attempt.holder, PlainTaskHolder)
         job = self._job_for(attempt.holder.as_it_arrived(attempt.message), attempt.id, attempt.name)
-        return job._replace(errors=attempt.history or job.errors)
+        return job._replace(errors=attempt.past_errors or job.errors)
 
     def _job_for(self, message: Message, id: Any, name: Any) -> NewJob:
         route, app = message.properties["delivery_info"], self._runtime.app

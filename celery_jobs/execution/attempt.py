@@ -68,7 +68,7 @@ class Attempt(Struct, eq=False):
     #: None for a plain task from a stock broker, and in eager mode.
     record: Record | None = None
     #: The errors of the attempts before it.
-    history: str = ""
+    past_errors: str = ""
     runtime: Any = None
     #: These two are None in a prefork child, which gets a copy of the attempt.
     holder: Holder | None = None
@@ -241,7 +241,7 @@ class Attempt(Struct, eq=False):
 
 
 _COPIED = (
-    *("history", "payload", "secret", "unsealed_headers", "scope", "ignores_result", "is_late"),
+    *("past_errors", "payload", "secret", "unsealed_headers", "scope", "ignores_result", "is_late"),
     *("members", "is_forced", "records_start", "start_by", "stop"),
 )
 

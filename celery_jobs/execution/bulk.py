@@ -27,7 +27,7 @@ class BulkCall:
         self.payloads: dict[str, Any] = {}
         #: What the handler sees as its attempt. Each job has an attempt of its own besides.
         self.attempt = Attempt(
-            leader.id, leader.name, leader.record, leader.history, leader.runtime
+            leader.id, leader.name, leader.record, leader.past_errors, leader.runtime
         )
         self.attempt.assign(leader.task)
         self.attempt.secret, self.attempt.is_running = leader.secret, True

@@ -21,7 +21,7 @@ from celery_jobs.message import (
     MAX_ATTEMPTS_PROPERTY,
     RULES_PROPERTY,
     split_payload,
-    take_history,
+    take_errors,
 )
 from celery_jobs.plugin import CONTENT_TYPE
 from celery_jobs.runtime import Broker
@@ -88,7 +88,7 @@ def decode(attempt: Attempt, known: Container[str]) -> None:
     if record:
         _apply_stored_state(attempt, record)
     else:
-        attempt.history = take_history(headers)
+        attempt.past_errors = take_errors(headers)
 
 
 def _apply_stored_state(attempt: Attempt, record: Record) -> None:

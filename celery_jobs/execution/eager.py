@@ -31,7 +31,7 @@ def apply(task: Any, celery_apply: Callable[..., Any], args: Any, options: dict[
     attempt.stack_key = task_stack.current_key()
     attempt.packing = options.pop(PACKING, None)
     if outer and outer.eager and outer.id == attempt.id and outer.error is not None:
-        attempt.history = conclude(outer, Cause.RAN, outer.error).errors
+        attempt.past_errors = conclude(outer, Cause.RAN, outer.error).errors
     token = current_attempt.set(attempt)
     end = postrun.early(attempt, partial(_conclude, attempt))
     try:
@@ -76,7 +76,7 @@ def keep_failure(runtime: Runtime, request: Any, exc: BaseException) -> None:
     priority = request.delivery_info.get("priority")
     message = Message(content_type, encoding, headers, {}, ensure_bytes(data))
     job = message.job(app.conf.task_default_queue, priority if type(priority) is int else 0, app)
-    earlier = attempt.history if attempt and attempt.id == request.id else ""
+    earlier = attempt.past_errors if attempt and attempt.id == request.id else ""
     errors = attempt_errors.extend(earlier, attempt_errors.entry(exc, job.id, None))
     runtime.storage.push([as_failed(job, request.retries + 1, errors, prunable=plain)])
     runtime.storage.prune_failures(keep)

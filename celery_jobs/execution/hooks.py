@@ -45,7 +45,9 @@ def record_of(attempt: Attempt) -> Record:
         return attempt.record
     queue = attempt.task.app.conf.task_default_queue
     priority = attempt.request and (attempt.request.delivery_info or {}).get("priority")
-    job = NewJob(attempt.id, attempt.task.name, queue, priority or 0, b"", errors=attempt.history)
+    job = NewJob(
+        attempt.id, attempt.task.name, queue, priority or 0, b"", errors=attempt.past_errors
+    )
     return job.as_record(time.time())._replace(state="running", attempts=attempt.attempts)
 
 

@@ -40,7 +40,7 @@ def decide(
         claim,
         "fail" if reason in ("failed", "refused") else "requeue",
         attempts=attempt.attempts + (reason in ("retry", "failed")),
-        errors=attempt_errors.extend(attempt.history, line),
+        errors=attempt_errors.extend(attempt.past_errors, line),
         delay=delay,
         replacement=attempt.replacement if reason == "retry" else None,
         prunable=reason == "failed" and not attempt.is_job,
@@ -119,7 +119,7 @@ def _by_retry_rule(attempt: Attempt, error: BaseException | None) -> tuple[Reaso
     is_final = isinstance(error, task.never_retried) and attempt.retry_in is None
     if attempt.unhandled:
         is_final |= not isinstance(error, task.retried)
-        is_final |= task.has_raised_enough(attempt.history, attempt.attempts)
+        is_final |= task.has_raised_enough(attempt.past_errors, attempt.attempts)
     if is_final or not has_more:
         return "failed", 0.0
     if attempt.record and attempt.record.started:  # Its worker died, and a lease has passed since.

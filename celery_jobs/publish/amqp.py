@@ -15,14 +15,14 @@ from celery_jobs.definition.arguments.parameters import PACKING
 from celery_jobs.definition.retries import is_job
 from celery_jobs.encryption.redaction import HIDDEN
 from celery_jobs.execution.attempt import current_attempt
-from celery_jobs.message import HISTORY_HEADER
+from celery_jobs.message import ERRORS_HEADER
 from celery_jobs.publish import builder
 from celery_jobs.publish.connections import connection_factory
 from celery_jobs.publish.producer import TaskProducer, is_stored
 from celery_jobs.runtime import Broker, runtime_of
 
 #: RabbitMQ fits all of a message's headers into one frame of 128 KiB.
-MAX_HISTORY_HEADER_BYTES = 64 * 1024
+MAX_ERRORS_HEADER_BYTES = 64 * 1024
 #: With quorum queues, `send_task` sends whatever is delayed to an exchange of Celery's own, and
 #: forgets its queue. This option carries the router's answer past that.
 _ROUTED = "jobs_routed"
@@ -100,7 +100,7 @@ class Publishing(AMQP):  # type: ignore[misc]
             if secret and task:
                 backend.protect(task.backend)
             if errors := self._errors_so_far(task, message.headers):
-                message.headers[HISTORY_HEADER] = errors
+                message.headers[ERRORS_HEADER] = errors
             routed, packing = options.pop(_ROUTED, None), options.pop(PACKING, None)
             if routed and stored:  # The storage does the waiting.
                 options |= routed
@@ -122,4 +122,4 @@ class Publishing(AMQP):  # type: ignore[misc]
             return ""
         keyring = self.runtime.settings.keyring if attempt.secret else None
         entry = attempt_errors.entry(exc, attempt.id, keyring) if exc else ""
-        return attempt_errors.extend(attempt.history, entry, MAX_HISTORY_HEADER_BYTES)
+        return attempt_errors.extend(attempt.past_errors, entry, MAX_ERRORS_HEADER_BYTES)
