@@ -17,7 +17,8 @@ from benchmarks import work
 from benchmarks.systems.celery_app import app, jobs, send_copies, task
 from celery_jobs import attempt_errors
 from celery_jobs.admin import overview
-from celery_jobs.admin.selection import Selection
+from celery_jobs.admin.plans import Plan
+from celery_jobs.admin.selection import Scan, Selection
 from celery_jobs.admin.web.app import create
 from celery_jobs.execution.outcome import as_failed
 from celery_jobs.runtime import runtime_of
@@ -87,7 +88,9 @@ def measure(size):
         milliseconds(lambda: run(chord([call() for _ in range(20)], call()), 21)),
     )
     before = psutil.Process().memory_info().rss
-    took = milliseconds(lambda: Selection().retry(runtime), 1)
+    took = milliseconds(
+        lambda: Plan.of_selection(Scan(runtime, Selection()), "retry").apply(runtime), 1
+    )
     yield "retry all, jobs /s", (failures - 3) / took * 1000
     yield "retry all, MiB gained", max(0, psutil.Process().memory_info().rss - before) / 2**20
     send_copies(work.items(failures), fail)

@@ -3,9 +3,10 @@
 import json
 import statistics
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 from benchmarks import work
-from benchmarks.stage import STORAGES, SYSTEMS, Stage
+from benchmarks.stage import STORAGES, SYSTEMS, Stage, in_turns
 
 FAST = ("Pool", "ArdiQ", "Taskiq", "PgQueuer")
 
@@ -223,6 +224,29 @@ def operations(chosen):
                     yield row, f"{storage}, {size:,}", figure
 
 
+def history_cost(chosen):
+    """The everyday drain of Jobs, and the bare drain of plain tasks, with history and without."""
+    rows = {f"Pool, {storage}": (["everyday"], 12_000) for storage in STORAGES}
+    rows |= {f"plain tasks beside {broker}": ([], 3000) for broker in ("Redis", "RabbitMQ")}
+    for name in filter(chosen, rows):
+        around, jobs = rows[name]
+        with Stage(name, around=around) as on, Stage(name, around=around) as off:
+            off.setup["settings"]["jobs_history"] = 0
+            with ThreadPoolExecutor() as threads:
+                list(threads.map(lambda stage: stage.send("send_many", jobs), (on, off)))  # noqa: B023
+            rates = in_turns([on, off], jobs)
+        yield name, "with /s", rates[0]
+        yield name, "without /s", rates[1]
+        yield name, "ratio", rates[0] / rates[1]
+
+
+def history(chosen):
+    for storage in filter(chosen, STORAGES):
+        with Stage(f"Pool, {storage}") as stage:
+            for row, figure in json.loads(stage.python("-m", "benchmarks.history")).items():
+                yield row, storage, figure
+
+
 def arguments(chosen):
     for name in filter(chosen, ["Pool, SQLite"]):
         with Stage(name) as stage:
@@ -264,6 +288,8 @@ SCENARIOS = {
         delayed,
         flow,
         operations,
+        history_cost,
+        history,
         arguments,
         statistics_cost,
     )

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -161,6 +162,10 @@ class Stage:
         while self.workers:
             self.workers.pop().kill()
 
+    def send_signal(self, number):
+        for worker in self.workers:
+            worker.send(number)
+
     @property
     def done(self):
         return self.output.stat().st_size // RECORD.size
@@ -204,3 +209,23 @@ class Stage:
         before = used()
         time.sleep(seconds)
         return (used() - before) / seconds * 100
+
+
+def in_turns(stages, jobs, seconds=0.25):
+    """Drain each stage's backlog, with all but one frozen at any time. Return their rates.
+
+    Two drains that follow each other differ by more than a small cost that is to be measured.
+    """
+    for stage in stages:
+        stage.start()
+        stage.reach(jobs // 20)
+        stage.send_signal(signal.SIGSTOP)
+    before, spent = [stage.done for stage in stages], [0.0] * len(stages)
+    while all(stage.done < jobs * 0.85 for stage in stages):
+        for n, stage in enumerate(stages):
+            began = time.perf_counter()
+            stage.send_signal(signal.SIGCONT)
+            time.sleep(seconds)
+            stage.send_signal(signal.SIGSTOP)
+            spent[n] += time.perf_counter() - began
+    return [(stage.done - before[n]) / spent[n] for n, stage in enumerate(stages)]

@@ -33,6 +33,7 @@ lazy from celery_jobs.facade import (
     flush_failed,
     get,
     get_batch,
+    history,
     listen,
     pause,
     pending,
@@ -40,7 +41,9 @@ lazy from celery_jobs.facade import (
     process,
     resume,
     retry_failed,
+    run_now,
     runner,
+    running,
 )
 lazy from celery_jobs.flow.batches import Batch, BatchStatus
 lazy from celery_jobs.flow.concurrency import Concurrency
@@ -100,6 +103,7 @@ __all__ = [
     "flush_failed",
     "get",
     "get_batch",
+    "history",
     "install",
     "listen",
     "pause",
@@ -108,5 +112,7 @@ __all__ = [
     "process",
     "resume",
     "retry_failed",
+    "run_now",
     "runner",
+    "running",
 ]

@@ -4,8 +4,10 @@ import json
 import time
 import traceback
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from typing import NamedTuple
 
 from celery_jobs import parsing
 from celery_jobs.encryption import envelope
@@ -16,6 +18,7 @@ from celery_jobs.errors import DecryptionError
 MAX_ERRORS = 100
 MAX_MESSAGE_CHARACTERS = 4_000
 MAX_TRACEBACK_CHARACTERS = 16_000
+_NO_TEXT = {"message": "", "traceback": "", "logs": ""}
 
 
 @dataclass(frozen=True)
@@ -24,9 +27,26 @@ class AttemptError:
     message: str
     traceback: str
     time: datetime
+    #: Of the attempt that it ended, where they are known.
+    worker: str | None = None
+    started_at: datetime | None = None
+    logs: str = ""
+    #: The ids of the tasks that the attempt sent.
+    children: tuple[str, ...] = ()
 
     def __str__(self) -> str:
         return f"{self.type}: {self.message}" if self.message else self.type
+
+
+class Run(NamedTuple):
+    """Where and when an attempt ran, by the storage's clock, and what it did."""
+
+    worker: str
+    #: 0 if it never started.
+    started_at: float
+    finished_at: float
+    children: list[str]
+    logs: str
 
 
 def entry(
@@ -36,8 +56,9 @@ def entry(
     trace: str | None = None,
     *,
     unhandled: bool = False,
+    run: Run | None = None,
 ) -> str:
-    """The line for one error. With a keyring, only its type and time stay readable."""
+    """The line for one error. With a keyring, its message, traceback and logs are encrypted."""
     try:
         message = str(exc)
     except Exception:
@@ -48,11 +69,25 @@ def entry(
         "message": shorten(message, MAX_MESSAGE_CHARACTERS),
         "traceback": shorten(trace, MAX_TRACEBACK_CHARACTERS),
     }
+    if run and run.logs:
+        text["logs"] = run.logs
     if keyring:
         label = envelope.Label("error", job_id if job_id.isprintable() else ascii(job_id))
         text = {"sealed": envelope.seal_text(keyring, label, json.dumps(text).encode())}
     facts = {"type": type(exc).__name__, "time": time.time(), "unhandled": unhandled}
+    if run:
+        known = {"worker": run.worker, "started_at": run.started_at, "children": run.children}
+        facts |= {"time": run.finished_at} | {name: one for name, one in known.items() if one}
     return json.dumps(facts | text) + "\n"
+
+
+def without_text(errors: str) -> str:
+    """An error's text may quote the arguments."""
+    lines = []
+    for line in errors.splitlines():
+        with suppress(ValueError, TypeError, RecursionError):
+            lines.append(json.dumps(json.loads(line) | _NO_TEXT) + "\n")
+    return "".join(lines)
 
 
 def count_unhandled(errors: str, attempts: int) -> int:
@@ -91,7 +126,14 @@ def read(errors: str, job_id: str, keyring: Keyring) -> Iterator[AttemptError]:
             if "sealed" in fields:
                 fields |= _unseal(fields["sealed"], job_id, keyring)
             kind, message, trace = (str(fields[n]) for n in ("type", "message", "traceback"))
-            yield AttemptError(kind, message, trace, when)
+            worker, started = fields.get("worker"), fields.get("started_at")
+            yield AttemptError(
+                *(kind, message, trace, when),
+                worker=str(worker) if worker else None,
+                started_at=datetime.fromtimestamp(started, UTC) if started else None,
+                logs=str(fields.get("logs", "")),
+                children=tuple(map(str, fields.get("children", ()))),
+            )
         except ValueError, LookupError, TypeError, OverflowError, OSError, RecursionError:
             epoch = datetime.fromtimestamp(0, UTC)
             yield AttemptError("UnreadableMessage", "This error's record is damaged", "", epoch)

@@ -2,7 +2,7 @@
 
 import json
 import marshal
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any
 
 import msgspec
@@ -13,7 +13,7 @@ from kombu.utils import json as kombu_json
 from celery_jobs import interruption
 
 JSON = "application/json"
-to_json = kombu_json.JSONEncoder(separators=(",", ":")).encode
+to_json: Callable[[Any], str] = kombu_json.JSONEncoder(separators=(",", ":")).encode
 _with_types = json.JSONDecoder(object_hook=kombu_json.object_hook).decode
 _encode, _decode = msgspec.json.Encoder().encode, msgspec.json.Decoder().decode
 #: kombu has no public way to tell whether an app has registered a "json" of its own.

@@ -5,6 +5,7 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager
+from datetime import datetime
 from itertools import chain
 from typing import Any
 
@@ -88,9 +89,30 @@ def get_batch(id: str) -> BatchStatus | None:
     return _current().get_batch(id)
 
 
-def cancel(id: JobOrId) -> bool:
-    """Keep a job from starting, or from being tried again."""
-    return _current().cancel(id)
+def cancel(id: JobOrId, *, terminate: bool = False) -> bool:
+    """Keep a job from starting, or from being tried again. `terminate` stops one that runs."""
+    return _current().cancel(id, terminate=terminate)
+
+
+def run_now(id: JobOrId) -> bool:
+    """Make a job due that is delayed, or waits to be retried."""
+    return _current().run_now(id)
+
+
+def running() -> list[QueuedJob]:
+    """The jobs that have started, the oldest first."""
+    return _current().running()
+
+
+def history(
+    name: str | None = None,
+    queue: str | None = None,
+    id: JobOrId | None = None,
+    since: datetime | Delay | str = None,
+    search: str | None = None,
+) -> Iterator[QueuedJob]:
+    """The jobs and plain tasks that completed, were cancelled or expired, newest first."""
+    return _current().history(name, queue, id, since, search)
 
 
 def pause(queue: str) -> None:
@@ -102,9 +124,11 @@ def resume(queue: str) -> None:
     _current().resume(queue)
 
 
-def failed(queue: str | None = None, name: str | None = None) -> Iterator[QueuedJob]:
+def failed(
+    queue: str | None = None, name: str | None = None, *, search: str | None = None
+) -> Iterator[QueuedJob]:
     """The failed jobs, newest first."""
-    return _current().failed(queue, name)
+    return _current().failed(queue, name, search=search)
 
 
 def retry_failed(id: JobOrId, *, alone: bool = False) -> None:
@@ -127,11 +151,11 @@ def pending_count(queue: str | None = None) -> int:
     return _current().pending_count(queue)
 
 
-def pending(queue: str | None = None) -> Iterator[QueuedJob]:
+def pending(queue: str | None = None, *, search: str | None = None) -> Iterator[QueuedJob]:
     """The waiting jobs, by priority and then oldest first."""
-    return _current().pending(queue)
+    return _current().pending(queue, search=search)
 
 
 def get(id: JobOrId) -> QueuedJob | None:
-    """A job that is waiting, running or failed. A completed one is no longer stored."""
+    """A job that is waiting, running or failed. A completed one is in `history`."""
     return _current().get(id)

@@ -15,6 +15,20 @@ MAX_SECONDS = 100 * 365 * 24 * 3600
 MAX_LABEL_CHARACTERS = 255
 MAX_BYTES = 2**50
 _SIZE = re.compile(r"(.+?)\s*(?:([kmgt])(i?))?(?:b|bytes?)?", re.IGNORECASE)
+_DURATION = re.compile(r"(\d+(?:\.\d+)?) *([a-z]*)(?: ago)?")
+_UNITS = {
+    name: size
+    for size, names in {
+        0.001: ("ms",),
+        1: ("", "s", "sec", "second"),
+        60: ("m", "min", "minute"),
+        3600: ("h", "hr", "hour"),
+        86_400: ("d", "day"),
+        604_800: ("w", "week"),
+    }.items()
+    for name in names
+}
+_FLAGS = dict.fromkeys(("1", "true", "yes"), True) | dict.fromkeys(("0", "false", "no"), False)
 
 
 def _number(value: Any) -> float:
@@ -32,6 +46,24 @@ def seconds(what: str, value: Any, minimum: float = 0) -> float:
             f"from {minimum:g} seconds to 100 years"
         )
     return number
+
+
+def duration(what: str, value: Any) -> float:
+    """As `seconds`, or text with a unit, such as "7d" or "5 min"."""
+    if not isinstance(value, str):
+        return seconds(what, value)
+    match = _DURATION.fullmatch(value.strip().lower())
+    if not (match and (unit := _UNITS.get(match[2]) or _UNITS.get(match[2].removesuffix("s")))):
+        raise ConfigurationError(
+            f"{what} is {value!r:.80}; use an age such as 90s, 15 min, 2h, 7d or 1w"
+        )
+    return seconds(what, float(match[1]) * unit)
+
+
+def flag(what: str, value: Any) -> bool:
+    if (found := _FLAGS.get(str(value).strip().lower())) is None:
+        raise ConfigurationError(f"{what} is {value!r:.80}; use true or false, or 1 or 0")
+    return found
 
 
 def integer(what: str, value: Any, minimum: int, maximum: float = math.inf) -> int:

@@ -3,23 +3,28 @@
 import heapq
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager
-from datetime import timedelta
+from datetime import datetime, timedelta
 from typing import Any
 
 from celery import Celery
 from celery.canvas import Signature
 from celery.result import AsyncResult
 
-from celery_jobs import parsing
+from celery_jobs import fleet, parsing
 from celery_jobs.broker import backlog
+from celery_jobs.entries import Entry
 from celery_jobs.errors import ConfigurationError, NotListable
+from celery_jobs.execution import hooks
+from celery_jobs.execution.attempt import current_attempt
 from celery_jobs.flow import batches
 from celery_jobs.listener import Listener
+from celery_jobs.listing import Listing
 from celery_jobs.publish import transactions
 from celery_jobs.publish.dispatch import Dispatcher, as_signature
 from celery_jobs.queued_job import QueuedJob
 from celery_jobs.replay import replay
 from celery_jobs.runtime import Broker, Runtime, current_app, find_runtime, runtime_of
+from celery_jobs.search import Search
 from celery_jobs.storage import FullStorage, Record, Storage, require_full
 from celery_jobs.target import Target, delete_failures, parse_id
 from celery_jobs.worker.inline import process
@@ -162,16 +167,30 @@ class JobQueue:
     def get_batch(self, id: str) -> batches.BatchStatus | None:
         return batches.get_batch(self._runtime, parse_id(id))
 
-    def cancel(self, id: JobOrId) -> bool:
-        """Keep a job from starting, or from being tried again. One that is running is not stopped.
+    def cancel(self, id: JobOrId, *, terminate: bool = False) -> bool:
+        """Keep a job from starting, or from being tried again. `terminate` stops one that runs.
 
         A `QueuedJob` means exactly that job. An id means every unfinished job that has it at this
         moment. Returns False if there is none.
         """
         target, storage = Target.of(id), self._listable("cancel")
-        if keys := [job.key for job in target.unfinished(storage)]:
-            storage.cancel(keys)
-        return bool(keys)
+        keys = [job.key for job in target.unfinished(storage)]
+        marked, tasks = storage.cancel(keys) if keys else [], []
+        if terminate:
+            starts = target.running_tasks(fleet.Fleet(storage)).values()
+            tasks = [start.stop_name for start in starts if start.stop_name]
+            fleet.request_stop(storage, marked, tasks)
+        return bool(marked or tasks)
+
+    def run_now(self, id: JobOrId) -> bool:
+        """Make a job due that is delayed, or waits to be retried. Its flow rules still apply.
+
+        An id means every such job that has it. Returns False if there is none.
+        """
+        storage = self._listable("run_now")
+        changed = storage.make_due([job.key for job in Target.of(id).unfinished(storage)])
+        self._runtime.wake_runners()
+        return changed > 0
 
     def pause(self, queue: str) -> None:
         """No job of this queue starts, on any worker, until `resume`. Dispatches still succeed."""
@@ -184,11 +203,53 @@ class JobQueue:
         storage = require_full(self.storage, "Pausing a queue")
         storage.set_paused(parsing.label("queue", queue), paused)
 
-    def failed(self, queue: str | None = None, name: str | None = None) -> Iterator[QueuedJob]:
-        """The failed jobs, newest first."""
+    def failed(
+        self, queue: str | None = None, name: str | None = None, *, search: str | None = None
+    ) -> Iterator[QueuedJob]:
+        """The failed jobs, newest first. `search` is part of an id, name, argument or error."""
         name = _filter("name", getattr(name, "name", name))
         records = self.storage.failed(queue=_filter("queue", queue), name=name)
-        return (QueuedJob.of(record, self._runtime) for record in records)
+        return self._matching(records, search, self._listing())
+
+    def _matching(
+        self, jobs: Iterable[Record | Entry], search: str | None, listing: Listing
+    ) -> Iterator[QueuedJob]:
+        found = jobs if search is None else filter(Search(search, self._runtime).matches, jobs)
+        return map(listing.view, found)
+
+    def history(
+        self,
+        name: str | None = None,
+        queue: str | None = None,
+        id: JobOrId | None = None,
+        since: datetime | Delay | str = None,
+        search: str | None = None,
+    ) -> Iterator[QueuedJob]:
+        """The jobs and plain tasks that completed, were cancelled or expired, newest first.
+
+        `since` is a datetime, or an age such as "2h". `search` is as for `failed`.
+        """
+        name, queue = _filter("name", getattr(name, "name", name)), _filter("queue", queue)
+        storage, listing = self._listable("history"), self._listing()
+        if isinstance(since, datetime):
+            first = since.timestamp()
+        else:
+            first = 0 if since is None else storage.read_clock() - parsing.duration("since", since)
+        target = Target() if id is None else Target.of(id)
+        entries = (
+            entry
+            for entry in listing.history(target.id, first)
+            if name in (None, entry.name)
+            and queue in (None, entry.queue)
+            and target.key in (None, entry.key)
+        )
+        return self._matching(entries, search, listing)
+
+    def running(self) -> list[QueuedJob]:
+        """The jobs that have started, the oldest first. One under a second old may be missing."""
+        self._listable("running")
+        listing = self._listing()
+        return list(map(listing.view, listing.running()))
 
     def retry_failed(self, id: JobOrId, *, alone: bool = False) -> None:
         """Queue a failed job again, with fresh attempts and its errors kept.
@@ -218,12 +279,26 @@ class JobQueue:
         """How many jobs wait, delayed ones included."""
         queue, runtime = _filter("queue", queue), self._runtime
         if not self._has_stock_broker:
-            return self.storage.count(queue)
-        stored = self.storage.count(queue) if runtime.has_storage else 0
+            return self._count_stored(queue)
+        stored = self._count_stored(queue) if runtime.has_storage else 0
         return stored + sum(backlog.counts(runtime, self._broker_queues(queue)).values())
 
-    def pending(self, queue: str | None = None) -> Iterator[QueuedJob]:
-        """The waiting jobs, by priority and then oldest first.
+    def _count_stored(self, queue: str | None) -> int:
+        unclaimed = self.storage.count(queue)
+        if not isinstance(self.storage, FullStorage):
+            return unclaimed
+        _, unstarted = self._listing().claimed
+        return unclaimed + sum(queue in (None, job.queue) for job in unstarted)
+
+    def _listing(self) -> Listing:
+        """A job that asks is running, whatever its worker's heartbeat says."""
+        own = current_attempt.get()
+        return Listing(self._runtime, {own.claim: hooks.start_of(own)} if own else {})
+
+    def pending(
+        self, queue: str | None = None, *, search: str | None = None
+    ) -> Iterator[QueuedJob]:
+        """The waiting jobs, by priority and then oldest first. `search` is as for `failed`.
 
         Plain tasks are left out while they wait in a broker that cannot be listed, as RabbitMQ.
         """
@@ -233,11 +308,13 @@ class JobQueue:
                 "This broker cannot list its messages, and the app has no storage for jobs; "
                 "pending_count() works everywhere"
             )
-        records: Iterable[Record] = self._listable("pending").pending(queue)
+        self._listable("pending")
+        listing = self._listing()
+        records: Iterable[Record] = listing.waiting(queue)
         if self._has_stock_broker and runtime.broker is not Broker.OTHER:
             in_broker = backlog.records(runtime, self._broker_queues(queue))
             records = heapq.merge(records, in_broker, key=lambda record: -record.priority)
-        return (QueuedJob.of(record, runtime) for record in records)
+        return self._matching(records, search, listing)
 
     @property
     def _has_stock_broker(self) -> bool:
@@ -247,14 +324,14 @@ class JobQueue:
         return self._runtime.known_queues() if queue is None else [queue]
 
     def get(self, id: JobOrId) -> QueuedJob | None:
-        """A job that is waiting, running or failed. A completed one is no longer stored.
+        """A job that is waiting, running or failed. A completed one is in `history`.
 
         For a `QueuedJob`, that same job as it is now. For an id, the last job dispatched with it.
         """
         target, storage = Target.of(id), self.storage
         record = None if isinstance(storage, FullStorage) else target.latest_failure(storage)
         record = record or target.latest(self._listable("get"))
-        return record and QueuedJob.of(record, self._runtime)
+        return record and self._listing().view_live(record)
 
     def _listable(self, method: str) -> FullStorage:
         if isinstance(storage := self.storage, FullStorage):

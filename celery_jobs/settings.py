@@ -18,6 +18,8 @@ DEFAULTS: dict[str, Any] = {
     "jobs_max_payload": 16 * 1024 * 1024,
     "jobs_task_failures": 10_000,
     "jobs_retention_bytes": 64 * 1024 * 1024,
+    "jobs_history": "7d",
+    "jobs_history_payloads": None,
     "jobs_key": None,
     "jobs_encryption": None,
     "jobs_encrypt_tasks": {},
@@ -36,6 +38,9 @@ class Settings:
     max_payload: int
     task_failures: int
     retention_bytes: int
+    history: float
+    #: None for only where they are encrypted.
+    history_payloads: bool | None
     keyring: Keyring
     encryption: str
     encrypt_tasks: Mapping[str, bool]
@@ -75,6 +80,10 @@ class Settings:
                 "jobs_task_failures", given["jobs_task_failures"], 0, 10**9
             ),
             retention_bytes=parsing.size("jobs_retention_bytes", given["jobs_retention_bytes"]),
+            history=parsing.duration("jobs_history", given["jobs_history"]),
+            history_payloads=_optional_flag(
+                "jobs_history_payloads", given["jobs_history_payloads"]
+            ),
             keyring=keyring,
             encryption=mode,
             encrypt_tasks=_patterns(given["jobs_encrypt_tasks"]),
@@ -100,6 +109,10 @@ def _given(conf: Any) -> dict[str, Any]:
         if ours and name not in DEFAULTS and (meant := parsing.closest(name, DEFAULTS, 0.85)):
             raise ConfigurationError(f"{written} is not a setting; did you mean {meant}?")
     return values
+
+
+def _optional_flag(what: str, value: Any) -> bool | None:
+    return None if value is None else parsing.flag(what, value)
 
 
 def _url(value: Any) -> str | None:

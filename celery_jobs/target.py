@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from celery_jobs import parsing
 from celery_jobs.errors import ConfigurationError, JobNotFound
+from celery_jobs.fleet import Fleet, Start
 from celery_jobs.queued_job import QueuedJob
 from celery_jobs.storage import FullStorage, Record, Storage
 
@@ -52,6 +53,11 @@ class Target:
         """Return the waiting and running jobs. Their messages and errors may be left empty."""
         jobs = storage.find([self.id or ""]) if self.key is None else [self.latest(storage)]
         return [job for job in jobs if job and job.state != "failed"]
+
+    def running_tasks(self, fleet: Fleet) -> dict[Record, Start]:
+        """Return the running tasks with this id that came over a stock broker."""
+        tasks = fleet.tasks.items() if self.key is None else ()
+        return {task: start for task, start in tasks if task.id == self.id}
 
     def latest_failure(self, storage: Storage) -> Record | None:
         """Return the failed job with this key, or else the last one with this id to fail."""

@@ -1,4 +1,5 @@
 import os
+import random
 import re
 import zlib
 
@@ -6,6 +7,9 @@ import pytest
 from hypothesis import settings
 
 pytest_plugins = ["tests.support.deployments"]
+
+#: How much of the slow tests, and of the others, a sample has. All would take CI too long.
+SLOW_SHARE, REPEATED_SHARE = 0.5, 0.25
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
@@ -19,7 +23,7 @@ def pytest_addoption(parser):
         "--all", action="store_true", help="run the slow tests, and each test on every deployment"
     )
     parser.addoption(
-        "--sample", default="", help="run what the default leaves out, on a deployment it picks"
+        "--sample", default="", help="run a part of what the default leaves out, which this picks"
     )
 
 
@@ -36,7 +40,7 @@ def pytest_collection_modifyitems(config, items):
         spec = getattr(item, "callspec", None)
         rest = spec and repr([spec.params[name] for name in spec.params if name not in axes])
         varies, is_slow = spec and any(a in spec.params for a in axes), "slow" in item.keywords
-        if (varies or is_slow) if sample else not is_slow:
+        if (varies or is_slow) and "alone" not in item.keywords if sample else not is_slow:
             key = (item.nodeid.partition("[")[0], rest) if varies else item
             groups.setdefault(key, []).append(item)
     chosen = set()
@@ -44,6 +48,11 @@ def pytest_collection_modifyitems(config, items):
         if not sample:  # Then it is one that needs no server, where there is one.
             group = [item for item in group if "sqlite" in item.name] or group
         seed = f"{sample}{group[0].nodeid}".encode()
-        chosen.add(group[zlib.crc32(seed) % len(group)])
+        draw = random.Random(seed)
+        share = SLOW_SHARE if "slow" in group[0].keywords else REPEATED_SHARE
+        if not sample:
+            chosen.add(group[zlib.crc32(seed) % len(group)])
+        elif draw.random() < share:
+            chosen.add(draw.choice(group))
     config.hook.pytest_deselected(items=[item for item in items if item not in chosen])
     items[:] = [item for item in items if item in chosen]

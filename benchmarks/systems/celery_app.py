@@ -48,6 +48,10 @@ def send_chords(items):
         chord(list(map(task.si, members)), task.si(body)).delay()
 
 
+def refuse(data):
+    raise LookupError(f"no order {data['n']}")
+
+
 def run_bulk(payloads):
     for data in payloads.values():
         work.finish(data)
@@ -67,6 +71,7 @@ if SETUP.get("library") == "jobs":
         "usual": (run, {}),
         "async": (run_async, {}),
         "bulk": (run_bulk, {"bulk": True}),
+        "doomed": (refuse, {"max_attempts": 1}),
         "blocked": (run, {"throttle": Throttle(1, per=86_400)}),
         "unique": (run, {"unique": True}),
         "throttle": (run, {"throttle": Throttle(1_000_000)}),

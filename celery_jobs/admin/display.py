@@ -1,92 +1,111 @@
-"""A job as plain data for people to look at. What is encrypted stays hidden unless asked for."""
+"""Jobs as plain data for people to look at. What is encrypted stays hidden unless asked for."""
 
-from datetime import datetime
+from collections.abc import Mapping
+from datetime import UTC, datetime
 from typing import Any
 
 from celery_jobs import attempt_errors
-from celery_jobs.admin.actions import keys_with_id
-from celery_jobs.admin.selection import full_storage
-from celery_jobs.encryption.formats import INERT
 from celery_jobs.encryption.keys import Keyring
-from celery_jobs.encryption.redaction import HIDDEN
-from celery_jobs.errors import JobNotFound, UnreadableMessage
-from celery_jobs.message import Message
-from celery_jobs.plugin import CONTENT_TYPE
-from celery_jobs.queued_job import QueuedJob
+from celery_jobs.entries import Entry
+from celery_jobs.listing import Listing
 from celery_jobs.runtime import Runtime
 from celery_jobs.storage import Record
-from celery_jobs.target import Target
 
-MAX_ARGUMENT_CHARACTERS = 20_000
+CANNOT_STOP = (
+    "A job cannot be stopped under the solo or threads pool, process() or the runner, during a "
+    "shutdown, or as a member of another job's bulk call"
+)
 _NO_KEYS = Keyring([])
 _UNITS = ((86_400, "d"), (3600, "h"), (60, "min"), (1, "s"))
+_FATES = {
+    "retried": "retried",
+    "deleted": "deleted",
+    "cancelled": "cancelled",
+    "due": "made due",
+    "stopping": "being stopped",
+    "running": "already running, which will go on but not be retried",
+    "skipped": "skipped, as members of a chord that has failed",
+    "gone": "left alone, having ended or changed in the meantime",
+}
 
 
-def summary(record: Record, runtime: Runtime, reveal: bool = False) -> dict[str, Any]:
-    job = QueuedJob.of(record, runtime)
-    fields = ("key", "id", "name", "queue", "priority", "state", "attempts", "max_attempts")
-    last = attempt_errors.last(record.errors)
-    error = next(attempt_errors.read(last, record.id, _keyring(runtime, reveal)), None)
+def summary(source: Record | Entry, listing: Listing, reveal: bool = False) -> dict[str, Any]:
+    job, start = listing.view(source), listing.start_of(source)
+    fields = "key", "id", "name", "queue", "priority", "state", "attempts", "max_attempts"
+    last = attempt_errors.last(source.errors)
+    error = next(attempt_errors.read(last, job.id, keyring(listing.runtime, reveal)), None)
+    is_known = start or isinstance(source, Entry)  # Or each of its errors would be decrypted.
+    worker, started_at = (job.worker, job.started_at) if is_known else (None, None)
+    if error and not is_known:
+        worker, started_at = error.worker, error.started_at
+    has_times = source.key and source.created_at  # A stock broker keeps none.
     return {
         **{name: getattr(job, name) for name in fields},
-        **{name: iso(getattr(job, name)) for name in ("created_at", "available_at", "failed_at")},
+        **{name: iso(getattr(job, name)) if has_times else None for name in _DISPATCH_TIMES},
+        "failed_at": iso(job.failed_at),
+        "started_at": iso(started_at),
+        "finished_at": iso(job.finished_at),
+        **_durations(source, start.started_at if start else None, listing),
+        "worker": worker,
+        "progress": job.progress,
+        "batch_id": job.batch_id,
         "error": error and str(error),
+        "is_cancelled": isinstance(source, Record) and bool(source.cancelled and start),
+        "can_stop": bool(start and start.stop_name),
     }
 
 
-def details(target: Target, runtime: Runtime, reveal: bool) -> dict[str, Any]:
-    """Return a job's summary, arguments and errors, and the keys of other jobs with its id."""
-    if (record := target.latest(full_storage(runtime))) is None:
-        raise JobNotFound(f"No stored job has {target}; a completed job is not kept")
-    others = [key for key in keys_with_id(runtime, record.id) if key != record.key]
-    errors = [
-        {**vars(error), "time": iso(error.time)}
-        for error in attempt_errors.read(record.errors, record.id, _keyring(runtime, reveal))
-    ]
-    return {
-        **summary(record, runtime, reveal),
-        **_payload(record, runtime, reveal),
-        "errors": errors,
-        "other_keys": others,
-    }
+_DISPATCH_TIMES = ("created_at", "available_at")
 
 
-def _keyring(runtime: Runtime, reveal: bool) -> Keyring:
+def _durations(job: Record | Entry, started: float | None, listing: Listing) -> dict[str, Any]:
+    ended = listing.runtime.storage.now()
+    if isinstance(job, Entry):
+        started, ended = job.started_at, job.finished_at
+    waited = max(0.0, started - job.available_at) if started and job.key else None
+    ran = max(0.0, ended - started) if started else None
+    return {"wait_seconds": waited and round(waited, 4), "run_seconds": ran and round(ran, 4)}
+
+
+def keyring(runtime: Runtime, reveal: bool) -> Keyring:
     return runtime.settings.keyring if reveal else _NO_KEYS
 
 
-def _payload(record: Record, runtime: Runtime, reveal: bool) -> dict[str, Any]:
-    facts = {"encrypted": False, "in_group": False}
-    try:
-        message = Message.unpack(record.message)
-        facts["encrypted"] = message.content_type == CONTENT_TYPE
-        facts["in_group"] = bool(message.headers.get("group"))
-        if facts["encrypted"] and not reveal:
-            return {**facts, "arguments": HIDDEN}
-        args, kwargs, _ = message.payload(runtime.encryption, INERT)
-        text = ", ".join([*map(repr, args), *(f"{k}={v!r}" for k, v in kwargs.items())])
-    except UnreadableMessage as error:
-        text = f"<unreadable: {error}>"
-    except Exception:  # A serializer may raise anything.
-        text = "<not shown: it is damaged, or in a format that could run code, such as pickle>"
-    return {**facts, "arguments": attempt_errors.shorten(text, MAX_ARGUMENT_CHARACTERS)}
+def report(counts: Mapping[str, int]) -> str:
+    return "; ".join(
+        f"{counts[fate]:,} {words}" for fate, words in _FATES.items() if fate in counts
+    )
 
 
-def iso(instant: datetime | None) -> str | None:
-    return instant and instant.isoformat(timespec="seconds")  # type: ignore[return-value]
+def iso(instant: datetime | float | None) -> str | None:
+    if isinstance(instant, int | float):
+        instant = datetime.fromtimestamp(instant, UTC)
+    return instant.isoformat(timespec="milliseconds") if instant else None
 
 
 def duration(seconds: float | None) -> str:
     if seconds is None:
         return ""
+    if 0 < seconds < 0.9995:
+        return f"{seconds * 1000:.{int(seconds < 0.00995)}f} ms"
     size, unit = next((pair for pair in _UNITS if seconds >= 2 * pair[0]), _UNITS[-1])
-    return f"{seconds * 1000:.0f} ms" if 0 < seconds < 1 else f"{seconds / size:.0f} {unit}"
+    return f"{round(seconds / size, int(seconds < 10)):g} {unit}"
 
 
-def relative(instant: str | None) -> str:
+def relative(instant: str | None, now: float) -> str:
     """Turns a time as `iso` gives it into words such as "5 min ago" or "in 2 h"."""
     if not instant:
         return ""
-    then = datetime.fromisoformat(instant)
-    seconds = int((datetime.now(then.tzinfo) - then).total_seconds())
+    seconds = int(now - datetime.fromisoformat(instant).timestamp())
     return f"in {duration(-seconds)}" if seconds < 0 else f"{duration(seconds)} ago"
+
+
+def progress(pair: tuple[float, float | None] | None) -> str:
+    return " of ".join(f"{round(n, 2):,}" for n in pair if n is not None) if pair else ""
+
+
+def unread(jobs: int) -> str:
+    return (
+        f"{jobs:,} job(s) could be searched only in part: their arguments or errors are damaged, "
+        "pickled, or need a key that is not set"
+    )

@@ -4,8 +4,9 @@ import base64
 import json
 import re
 from collections import Counter
-from itertools import chain
+from itertools import batched, chain
 
+from celery_jobs import entries
 from celery_jobs.admin.selection import STATES, Progress, full_storage, pages
 from celery_jobs.encryption import envelope
 from celery_jobs.errors import ConfigurationError, DecryptionError, UnreadableMessage
@@ -17,12 +18,13 @@ from celery_jobs.storage import Change, Record
 
 #: A job can move from one listing to another during a pass, so the last pass has to find nothing.
 MAX_PASSES = 4
+HISTORY_ROWS = 200
 #: An envelope in base64. A new one is as long as the old, so it fits wherever that one stood.
 _SEALED = re.compile(base64.b64encode(envelope.PREFIX) + rb"[A-Za-z0-9+/]{64,}={0,2}")
 
 
 def rekey(runtime: Runtime, progress: Progress = int) -> dict[str, int]:
-    """Encrypt jobs, results and batch callbacks with the first key, and return counts of them.
+    """Encrypt jobs, history, results and batch callbacks with the first key, and count them.
 
     `busy` items kept running or changing; `unreadable` ones need a key that is not set.
     """
@@ -32,6 +34,7 @@ def rekey(runtime: Runtime, progress: Progress = int) -> dict[str, int]:
     for _ in range(MAX_PASSES):
         one = _Pass(runtime)
         one.jobs(progress)
+        one.history(progress)
         one.values()
         rewritten += one.counts["rewritten"]
         if not (one.counts["rewritten"] or one.counts["busy"]):
@@ -52,6 +55,23 @@ class _Pass:
             pairs = [(job, new) for job in page if (new := self._job(job)) != job]
             changed = self._storage.rewrite(pairs) if pairs else 0
             self.counts.update(rewritten=changed, busy=len(pairs) - changed)
+
+    def history(self, progress: Progress) -> None:
+        """An entry that has been deleted meanwhile needs no key."""
+        for page in batched(self._storage.history(), HISTORY_ROWS, strict=False):
+            changed = [
+                one._replace(data=new) for one in page if (new := self._entry(one.data)) != one.data
+            ]
+            self.counts["rewritten"] += self._storage.rewrite_history(changed) if changed else 0
+            progress(len(page))
+
+    def _entry(self, data: bytes) -> bytes:
+        if (entry := entries.read(data)) is None:
+            return data
+        entry.errors = self._text(entry.errors.encode()).decode()
+        if entry.is_sealed and entry.contents:
+            entry.contents = self._envelope(entry.contents)
+        return entries.encode(entry)
 
     def values(self) -> None:
         storage = self._storage

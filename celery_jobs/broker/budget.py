@@ -34,11 +34,11 @@ class SharedBudget(PrefetchBudget):
     def __init__(self, runtime: Runtime, consumer: Any, deliver: Callable[[Any], None]) -> None:
         """`deliver` hands a plain task's message to Celery's `consumer`."""
         claims = Claims(runtime.lasting_storage, runtime.settings)
-        self._poller = Poller(claims.storage, claims.health)
-        self.fetcher = Fetcher(claims, wake=self._poller.wake)
+        self.poller = Poller(claims.storage, claims.health)
+        self.fetcher = Fetcher(claims, wake=self.poller.wake)
         super().__init__(self.fetcher)
         self.fetcher.budget = self
-        self._poller.sources.append(self)
+        self.poller.sources.append(self)
         self.importer = BrokerImporter(runtime, claims, self._queues, self._on_broker_change)
         self.next_tick = self._import_from = 0.0
         self._tasks, self._consumer, self._deliver = runtime.tasks, consumer, deliver
@@ -54,13 +54,13 @@ class SharedBudget(PrefetchBudget):
     def run_beside(self, connection: Any, hub: Any) -> Any:
         """Join Celery's loop. Return the connection that the loop is to use."""
         if hub is None:
-            return _BothSources(connection, self._poller, self._claims)
-        self._poller.attach(hub)
+            return _BothSources(connection, self.poller, self._claims)
+        self.poller.attach(hub)
         return connection
 
     def close(self) -> None:
         self.fetcher.close()
-        self._poller.close()
+        self.poller.close()
 
     # The broker's side
 
@@ -78,7 +78,7 @@ class SharedBudget(PrefetchBudget):
             self._deliver(message)
         elif self._held or not self._may_pass():
             self._held.append((now, message))
-            self._poller.wake()
+            self.poller.wake()
         else:
             self._pass(message)
 
@@ -88,7 +88,7 @@ class SharedBudget(PrefetchBudget):
 
     def _on_broker_change(self) -> None:
         if self._held or self.importer.waiting or self._storage_may_have_jobs:
-            self._poller.wake()
+            self.poller.wake()
 
     def _may_pass(self) -> bool:
         if self._storage_may_have_jobs and self._credit <= 0:

@@ -26,6 +26,7 @@ from celery_jobs.message import PRIORITY_PROPERTY, Message
 from celery_jobs.publish.builder import new_job
 from celery_jobs.runtime import Runtime
 from celery_jobs.storage import Change, FullStorage, NewJob, Outcome
+from celery_jobs.worker import announce
 from celery_jobs.worker.claims import Claims
 
 logger = logging.getLogger(__name__)
@@ -74,17 +75,29 @@ class BrokerImporter:
         """The same for a message whose name was not in its headers."""
         self._add(attempt.message, self._job_of(attempt))
 
+    def introduce(self, attempt: Attempt) -> None:
+        """Tell a plain task's attempt what a stored job's would know."""
+        self._claims.introduce(attempt).queue = self._queue_of(attempt.message.delivery_info)
+
     def add_outcome(self, attempt: Attempt, outcome: Outcome) -> None:
-        """Keep a plain task that has failed, or a message that cannot run."""
+        """Keep how a plain task has ended, or a message that cannot run."""
+        claims = self._claims
         if outcome.action == "fail":
             job, has_run = self._job_of(attempt), outcome.reason == "failed"
             errors = attempt_errors.extend(job.errors, attempt_errors.last(outcome.errors) + "\n")
             failed = as_failed(job, job.attempts + has_run, errors, prunable=has_run)
             if has_run:
-                self._claims.failures.add(failed)
-                self._claims.try_flush()
+                claims.failures.add(failed)
+                claims.try_flush()
             else:
                 self._add(attempt.message, failed)
+        if outcome.entry:
+            claims.history.waiting.append(outcome.entry)
+        if attempt.task:
+            claims.stats.ended(attempt.queue, attempt.name, outcome, None)
+            claims.write_soon()
+        if outcome.errors and attempt.task and not claims.health.is_down:
+            announce.outcome(self._runtime, str(attempt.id), attempt.name, attempt.queue, outcome)
         self._on_change()
 
     def _add(self, message: Any, job: NewJob) -> None:
@@ -98,12 +111,17 @@ class BrokerImporter:
         job = self._job_for(attempt.holder.as_it_arrived(attempt.message), attempt.id, attempt.name)
         return job._replace(errors=attempt.past_errors or job.errors)
 
+    def _queue_of(self, route: dict[str, Any]) -> str:
+        """A message names only the exchange and the key that it was sent with."""
+        queues, key = self._queues(), route.get("routing_key") or ""
+        consumed: list[str] = [queue.name for queue in queues]
+        if len(consumed) < 2:
+            return consumed[0] if consumed else self._runtime.app.conf.task_default_queue
+        found = routing.destinations(route.get("exchange"), key, queues)
+        return next((one for one in found if one in consumed), consumed[0])
+
     def _job_for(self, message: Message, id: Any, name: Any) -> NewJob:
-        route, app = message.properties["delivery_info"], self._runtime.app
-        queues = self._queues()
-        consumed = [queue.name for queue in queues] or [app.conf.task_default_queue]
-        found = routing.destinations(route["exchange"], route["routing_key"] or "", queues)
-        queue = next((one for one in found if one in consumed), consumed[0])
+        queue = self._queue_of(message.properties["delivery_info"])
         task: Any = self._runtime.tasks.get(name) if isinstance(name, str) else None
         priority = 0
         if is_job(task):  # The message's own priority is on the broker's scale.

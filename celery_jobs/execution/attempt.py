@@ -15,7 +15,9 @@ from msgspec import Struct
 
 from celery_jobs.definition.arguments.parameters import PACKING, Call, Packing
 from celery_jobs.definition.retries import is_job
+from celery_jobs.encryption.keys import Keyring
 from celery_jobs.errors import Contention, QueueUnavailable
+from celery_jobs.execution.logs import Log
 from celery_jobs.flow import engine
 from celery_jobs.flow.names import Scope
 from celery_jobs.runtime import current_runtime
@@ -58,6 +60,9 @@ class Holder(Protocol):
 
     def note_start(self, attempt: Attempt) -> None: ...
 
+    def recover_reports(self, attempt: Attempt) -> None:
+        """Give it the log and the progress that it has shared from another process."""
+
     def finish(self, attempt: Attempt, outcomes: Sequence[Outcome]) -> None:
         """Take the outcome of the attempt, and those of its `members`."""
 
@@ -74,6 +79,14 @@ class Attempt(Struct, eq=False):
     holder: Holder | None = None
     message: Any = None
     claim: Claim = NO_CLAIM
+    #: The worker's name, and how far the storage's clock is ahead of the worker's.
+    worker: str = ""
+    clock_offset: float = 0.0
+    #: Whether it gets an entry in history if it ends its job.
+    keeps_history: bool = False
+    #: For a task from a stock broker, which has no record to say so.
+    queue: str = ""
+    retries: int = 0
 
     # From its message
 
@@ -88,6 +101,11 @@ class Attempt(Struct, eq=False):
     payload: Any = None
     #: Whether its result, its errors and the tasks that it sends are to be encrypted.
     secret: bool = False
+    #: Whether its arguments, its result and its log are kept.
+    keeps_contents: bool = False
+    #: The bytes of its arguments and canvas, and the id of the task that sent it.
+    size: int = 0
+    parent_id: str = ""
     #: Whether it came in an envelope that holds no copy of its headers.
     unsealed_headers: bool = False
     eta: str | None = None
@@ -140,6 +158,15 @@ class Attempt(Struct, eq=False):
     packed: Call | None = None
     #: What a Job returned, which Celery passes to the next step of its canvas.
     result: Any = None
+    #: Its arguments as history keeps them, and what its task returned.
+    arguments: bytes = b""
+    returned: Any = None
+    #: The results of the tasks that it has sent.
+    children: Sequence[Any] = ()
+    #: Its log once it has a line, its progress, and what of these `live` has last shared.
+    log: Log | None = None
+    progress: tuple[float, float | None] | None = None
+    shared: object = None
     #: The wait before the next attempt, once `Job.retry` or `Release` has asked for one.
     retry_in: float | None = None
     #: The `max_retries` that a bulk handler passed to `Job.retry`.
@@ -195,7 +222,12 @@ class Attempt(Struct, eq=False):
         """How many attempts have ended before this one."""
         if self.record:
             return self.record.attempts
-        return int(self.request.retries) if self.request else 0
+        return int(self.request.retries) if self.request else self.retries
+
+    @property
+    def keyring(self) -> Keyring | None:
+        """What to encrypt its traces with."""
+        return self.runtime.settings.keyring if self.secret and self.runtime else None
 
     @property
     def call(self) -> Call:
@@ -243,6 +275,8 @@ class Attempt(Struct, eq=False):
 _COPIED = (
     *("past_errors", "payload", "secret", "unsealed_headers", "scope", "ignores_result", "is_late"),
     *("members", "is_forced", "records_start", "start_by", "stop"),
+    *("worker", "clock_offset", "keeps_history", "queue", "retries", "keeps_contents", "size"),
+    "parent_id",
 )
 
 

@@ -8,7 +8,7 @@ from celery.exceptions import Ignore, Retry
 
 from celery_jobs import timing
 from celery_jobs.errors import WrongArguments
-from celery_jobs.execution import hooks, limits
+from celery_jobs.execution import chronicle, hooks, limits, logs
 from celery_jobs.execution.attempt import Attempt, Cause, current_attempt
 from celery_jobs.execution.decode import decode
 from celery_jobs.execution.outcome import decide, with_writes
@@ -16,6 +16,9 @@ from celery_jobs.execution.verdicts import Abort, JobFailed
 from celery_jobs.storage import Outcome
 
 logger = logging.getLogger(__name__)
+
+#: Each job of a call gets the call's log, cut to its share of the limit but no shorter than this.
+MIN_LOG_CHARACTERS = 500
 
 
 class BulkCall:
@@ -32,6 +35,7 @@ class BulkCall:
         self.attempt.assign(leader.task)
         self.attempt.secret, self.attempt.is_running = leader.secret, True
         self.attempt.claim, self.attempt.stack_key = leader.claim, leader.stack_key
+        self.attempt.keeps_contents = leader.keeps_contents
         self.attempt.alarms, leader.time_out = leader.alarms, self._time_out
         decode_members(leader)
         limits.admit([job for job in self._jobs if not job.stop])
@@ -39,6 +43,7 @@ class BulkCall:
             if job.stop:
                 self._end(job, job.stop)
                 continue
+            chronicle.keep_arguments(job)
             try:
                 [self.payloads[job.id]] = job.task.arguments.unpack(job.call).args
                 self.running.append(job)
@@ -51,7 +56,10 @@ class BulkCall:
         if call.error is None and not (call.released or isinstance(error, Ignore)):
             call.error = error
         trace = "".join(traceback.format_exception(call.error)) if call.error is not None else ""
+        share = max(MIN_LOG_CHARACTERS, logs.MAX_CHARACTERS // len(self.running))
+        log = call.log and logs.Log(call.log.text(share))
         for job in self.running:
+            job.log, job.progress = log if job.secret == call.secret else None, call.progress
             job.released, job.expired = call.released, call.expired
             job.retry_in, job.max_retries = call.retry_in, call.max_retries
             job.error, job.began = call.error, call.began

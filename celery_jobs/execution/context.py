@@ -5,12 +5,13 @@ from functools import cached_property
 from typing import Any
 
 from celery_jobs.errors import NotInJob
-from celery_jobs.execution import hooks
+from celery_jobs.execution import hooks, live
 from celery_jobs.execution.attempt import Attempt, current_attempt
 from celery_jobs.queued_job import QueuedJob
 from celery_jobs.runtime import runtime_of
 from celery_jobs.storage import Storage
 
+MAX_AMOUNT = 2**53
 OnSuccess = Callable[["JobContext"], object]
 OnFailure = Callable[["JobContext", BaseException | None], object]
 
@@ -43,6 +44,12 @@ class JobContext:
     def storage(self) -> Storage:
         return runtime_of(self.task.app).storage
 
+    def progress(self, done: float, total: float | None = None) -> None:
+        """Say how far the job has got. It only notes the figures, so it suits a tight loop."""
+        attempt = self._attempt
+        attempt.progress = _amount("done", done), None if total is None else _amount("total", total)
+        live.watch(attempt)
+
     def on_success(self, callback: OnSuccess | None) -> None:
         self._set("completed", callback)
 
@@ -64,6 +71,14 @@ class JobContext:
         if callback:
             error = None if self._attempt.reported else self._attempt.error
             hooks.call(self.task, callback, self, *([] if reason == "completed" else [error]))
+
+
+def _amount(what: str, value: Any) -> float:
+    if type(value) is int and 0 <= value <= MAX_AMOUNT:
+        return value
+    if isinstance(value, str | bytes) or not 0 <= (number := float(value)) <= MAX_AMOUNT:
+        raise ValueError(f"{what} is {value!r:.80}; use a number from 0 to 2**53")
+    return number
 
 
 def context() -> JobContext:

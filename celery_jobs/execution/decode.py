@@ -7,7 +7,7 @@ from typing import Any
 
 from celery.exceptions import NotRegistered
 
-from celery_jobs import timing
+from celery_jobs import parsing, timing
 from celery_jobs.definition.arguments.parameters import LOOSE, PACKING
 from celery_jobs.encryption.redaction import HIDDEN
 from celery_jobs.errors import ConfigurationError, UnknownTask, UnreadableMessage
@@ -18,6 +18,7 @@ from celery_jobs.execution.stored_message import StoredMessage
 from celery_jobs.flow.names import scope_of
 from celery_jobs.message import (
     ALONE_PROPERTY,
+    MAX_ATTEMPTS,
     MAX_ATTEMPTS_PROPERTY,
     RULES_PROPERTY,
     split_payload,
@@ -84,11 +85,17 @@ def decode(attempt: Attempt, known: Container[str]) -> None:
         headers["argsrepr"] = headers["kwargsrepr"] = HIDDEN
     if message.properties.get(ALONE_PROPERTY):
         _leave_chord(canvas)
-    attempt.payload = args, kwargs, canvas
+    attempt.payload, attempt.size = (args, kwargs, canvas), len(message.body)
+    keeps, ignores = runtime.settings.history_payloads, headers.get("ignore_result")
+    attempt.keeps_contents = attempt.secret if keeps is None else keeps
+    attempt.ignores_result = bool(attempt.task.ignore_result if ignores is None else ignores)
+    if (parent := headers.get("parent_id")) and parsing.is_label(parent):
+        attempt.parent_id = parent
     if record:
         _apply_stored_state(attempt, record)
     else:
         attempt.past_errors = take_errors(headers)
+        attempt.retries = min(max(headers.get("retries") or 0, 0), MAX_ATTEMPTS)
 
 
 def _apply_stored_state(attempt: Attempt, record: Record) -> None:
@@ -103,8 +110,6 @@ def _apply_stored_state(attempt: Attempt, record: Record) -> None:
         attempt.is_late = (
             is_first and is_alone and not attempt.message.properties.get(RULES_PROPERTY)
         )
-        ignores = headers.get("ignore_result")
-        attempt.ignores_result = bool(attempt.task.ignore_result if ignores is None else ignores)
         attempt.scope = scope_of(headers, attempt.runtime.settings.scope_headers)
 
 

@@ -35,7 +35,7 @@ def _noting_return(task: Any, function: Callable[..., Any]) -> Callable[..., Any
         attempt = current_attempt.get()
         if attempt is None or attempt.is_called or attempt.task is not task:
             return function(*args, **kwargs)
-        attempt.is_called, pid = True, os.getpid()
+        attempt.is_called, attempt.children, pid = True, task.request.children, os.getpid()
         try:
             result = function(*args, **kwargs)
         except BaseException as error:
@@ -44,7 +44,7 @@ def _noting_return(task: Any, function: Callable[..., Any]) -> Callable[..., Any
             raise
         if os.getpid() != pid:
             exit_process(None)
-        attempt.is_ending = True
+        attempt.is_ending, attempt.returned = True, result
         return result
 
     return call

@@ -17,7 +17,7 @@ from celery_jobs import events
 from celery_jobs.definition.arguments import steps
 from celery_jobs.definition.arguments.parameters import PACKING
 from celery_jobs.encryption.redaction import HIDDEN
-from celery_jobs.execution import limits, postrun, task_stack
+from celery_jobs.execution import chronicle, limits, live, logs, postrun, task_stack
 from celery_jobs.execution.attempt import Attempt, Cause, current_attempt
 from celery_jobs.execution.bulk import BulkCall
 from celery_jobs.execution.greenlets import off_loop
@@ -49,6 +49,7 @@ def execute(attempt: Attempt, request: dict[str, Any]) -> Report:
     finally:
         attempt.is_running = attempt.is_ending = False
         attempt.stack_key = None
+        live.forget(attempt)
         current_attempt.reset(token)
 
 
@@ -85,6 +86,7 @@ def _run(attempt: Attempt, request: dict[str, Any]) -> Report:
             return stopped(attempt, attempt.stop)
     if record and attempt.is_job:
         _announce([attempt])
+    chronicle.keep_arguments(attempt)
     payload = attempt.payload
     if payload[2] or attempt.name in steps.MAPS:
         payload = _payload_for_celery(attempt)
@@ -113,6 +115,8 @@ def _trace(
     trace = fast_trace_task if app.use_fast_trace_task else trace_task_ret
     if attempt.is_job:
         conclude = postrun.early(attempt, conclude)
+    if attempt.keeps_contents:
+        logs.capture(live.current_log)
     attempt.began = time.monotonic()
     failed, value, seconds = trace(
         attempt.name, request["id"], request, payload, None, None, app=app
@@ -120,7 +124,8 @@ def _trace(
     attempt.is_ending = False
     conclusion = conclude(error := exception_of(value) if failed else None)
     # These refer back to the attempt, and would keep the payload in memory.
-    attempt.context = attempt.before_postrun = None
+    attempt.context = attempt.before_postrun = attempt.returned = None
+    attempt.children = ()
     if failed or attempt.error:
         _drop_frames(attempt.error, error)
     return (failed, HIDDEN if attempt.secret and not failed else value, seconds), conclusion

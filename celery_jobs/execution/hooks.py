@@ -5,9 +5,10 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from celery_jobs.execution import authentication, greenlets
+from celery_jobs.execution import authentication, chronicle, greenlets
 from celery_jobs.execution.attempt import Attempt
 from celery_jobs.execution.awaiting import resolve
+from celery_jobs.fleet import Live, Start
 from celery_jobs.queued_job import QueuedJob
 from celery_jobs.storage import NewJob, Outcome, Record
 
@@ -56,4 +57,9 @@ def queued_job(attempt: Attempt, record: Record) -> QueuedJob:
     request = attempt.request
     sent = (request.args, request.kwargs) if request else attempt.payload or (None, None)
     args, kwargs, *_ = attempt.packed or sent
-    return QueuedJob.in_hand(record, attempt.runtime, args, kwargs)
+    start = start_of(attempt) if record.state == "running" else None
+    return QueuedJob.in_hand(record, attempt.runtime, start, args, kwargs)
+
+
+def start_of(attempt: Attempt) -> Start:
+    return Start(attempt.worker, chronicle.started_at(attempt), None, Live(attempt.progress))

@@ -1,16 +1,19 @@
 """Decides how an attempt ends. Every pool, `process()`, the runner and eager mode come here."""
 
-import time
+import logging
 import traceback
 
 from celery.exceptions import Ignore, Reject, Retry, TaskRevokedError
 
 from celery_jobs import attempt_errors
+from celery_jobs.attempt_errors import Run
 from celery_jobs.errors import UnreadableMessage
-from celery_jobs.execution import hooks
+from celery_jobs.execution import chronicle, hooks
 from celery_jobs.execution.attempt import Attempt, Cause
-from celery_jobs.storage import NewJob, Outcome
-from celery_jobs.storage.records import Reason
+from celery_jobs.storage import HistoryEntry, NewJob, Outcome
+from celery_jobs.storage.records import Action, Reason
+
+logger = logging.getLogger(__name__)
 
 _WITHOUT_ERROR: dict[Cause, Reason] = {
     Cause.CANCELLED: "dropped",
@@ -29,16 +32,27 @@ def decide(
     Where the attempt failed, `attempt.error` is left with the exception that goes on record.
     """
     reason, delay = _judge(attempt, cause, error)
-    claim, seconds = attempt.claim, attempt.began and time.monotonic() - attempt.began
+    claim, run = attempt.claim, chronicle.run_of(attempt)
+    started = run.started_at
+    seconds = started and run.finished_at - started
     if reason in ("completed", "dropped"):
-        return Outcome(claim, "complete", reason=reason, seconds=seconds)
+        # After a crash, Celery has sent the task again.
+        is_kept = attempt.keeps_history and cause is not Cause.CRASHED
+        entry = _entry(attempt, run, cause, reason) if is_kept else None
+        return Outcome(
+            claim, "complete", reason=reason, seconds=seconds, started_at=started, entry=entry
+        )
     if reason in ("skipped", "blocked") or (reason == "interrupted" and attempt.runs_once):
         # A recorded start stays on record, so the next claim fails the job without running it.
         return Outcome(claim, "release", reason=reason)
-    line = "" if reason in ("released", "interrupted") else _error(attempt, cause, error, trace)
+    action: Action = "fail" if reason in ("failed", "refused") else "requeue"
+    if reason == "retry" and not attempt.is_job:  # Its next attempt is a message of its own.
+        action, error, trace = "complete", getattr(error, "exc", None) or error, ""
+    is_error = reason not in ("released", "interrupted")
+    line = _error(attempt, cause, error, trace, run) if is_error else ""
     return Outcome(
         claim,
-        "fail" if reason in ("failed", "refused") else "requeue",
+        action,
         attempts=attempt.attempts + (reason in ("retry", "failed")),
         errors=attempt_errors.extend(attempt.past_errors, line),
         delay=delay,
@@ -47,7 +61,18 @@ def decide(
         error=attempt_errors.type_of(line),
         reason=reason,
         seconds=seconds,
+        started_at=started,
     )
+
+
+def _entry(attempt: Attempt, run: Run, cause: Cause, reason: Reason) -> HistoryEntry | None:
+    is_expired = attempt.expired or cause is Cause.EXPIRED
+    state = reason if reason == "completed" else "expired" if is_expired else "cancelled"
+    try:
+        return chronicle.entry_of(attempt, run, state)
+    except Exception as error:  # The outcome must stand, even at a time limit.
+        logger.warning("%r is left out of history: %s", attempt, type(error).__name__)
+        return None
 
 
 def conclude(
@@ -93,8 +118,8 @@ def _after_running(attempt: Attempt, error: BaseException | None) -> tuple[Reaso
         return ("released" if error.requeue and attempt.task.acks_late else "failed"), 0.0
     if wait is None and (error is None or isinstance(error, Ignore)):
         return ("dropped" if attempt.expired else "completed"), 0.0
-    if not attempt.is_job:  # A plain task's retry is a message of its own.
-        return ("completed" if isinstance(error, Retry) else "failed"), 0.0
+    if not attempt.is_job:
+        return ("retry" if isinstance(error, Retry) else "failed"), 0.0
     if attempt.is_bulk:
         return _by_retry_rule(attempt, attempt.error or error)
     return ("failed", 0.0) if wait is None else ("retry", wait)
@@ -127,7 +152,9 @@ def _by_retry_rule(attempt: Attempt, error: BaseException | None) -> tuple[Reaso
     return "retry", task.wait_after(number, error) if attempt.retry_in is None else attempt.retry_in
 
 
-def _error(attempt: Attempt, cause: Cause, error: BaseException | None, trace: str | None) -> str:
+def _error(
+    attempt: Attempt, cause: Cause, error: BaseException | None, trace: str | None, run: Run
+) -> str:
     """The line for the job's errors."""
     if cause is Cause.EXPIRED:
         error, trace = TaskRevokedError("It expired while it waited for its next attempt"), ""
@@ -148,6 +175,7 @@ def _error(attempt: Attempt, cause: Cause, error: BaseException | None, trace: s
         keyring if secret else None,
         trace,
         unhandled=attempt.unhandled,
+        run=run,
     )
 
 

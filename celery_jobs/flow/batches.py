@@ -264,8 +264,8 @@ def _cancel(runtime: Runtime, id: str, only_abandoned: bool) -> bool:
     done = transact(storage := _storage(runtime), decide, [key])
     runtime.cleared, status = {}, get_batch(runtime, id)
     if status and status.cancelled and isinstance(storage, FullStorage):
-        # Workers drop ready members as they claim them. Delayed or blocked ones could wait days.
-        waiting = storage.pending(None, ("scheduled", "blocked"))
+        # Or they would be listed as waiting until a worker came to them, which could take days.
+        waiting = storage.pending()
         members: Iterator[Record] = (
             job._replace(message=b"") for job in waiting if key in job.locks
         )

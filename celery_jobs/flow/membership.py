@@ -41,6 +41,10 @@ def batch_of(job: NewJob | Record) -> str | None:
     return str(lock[0]) if lock else None
 
 
+def batch_id_of(job: Record) -> str | None:
+    return (key := batch_of(job)) and key.removeprefix(key_of(""))
+
+
 def pack(job: NewJob) -> list[Any]:
     fields = job._asdict() | {"message": base64.b64encode(job.message).decode()}
     return [fields[name] for name in _CALLBACK_FIELDS]

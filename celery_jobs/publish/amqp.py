@@ -14,6 +14,7 @@ from celery_jobs import attempt_errors, backend
 from celery_jobs.definition.arguments.parameters import PACKING
 from celery_jobs.definition.retries import is_job
 from celery_jobs.encryption.redaction import HIDDEN
+from celery_jobs.execution import chronicle
 from celery_jobs.execution.attempt import current_attempt
 from celery_jobs.message import ERRORS_HEADER
 from celery_jobs.publish import builder
@@ -120,6 +121,6 @@ class Publishing(AMQP):  # type: ignore[misc]
             return ""
         if not self.runtime.has_storage or is_job(task):
             return ""
-        keyring = self.runtime.settings.keyring if attempt.secret else None
-        entry = attempt_errors.entry(exc, attempt.id, keyring) if exc else ""
+        run = chronicle.run_of(attempt)
+        entry = attempt_errors.entry(exc, attempt.id, attempt.keyring, run=run) if exc else ""
         return attempt_errors.extend(attempt.past_errors, entry, MAX_ERRORS_HEADER_BYTES)

@@ -13,6 +13,7 @@ of error:
 
 import heapq
 import os
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
@@ -27,10 +28,19 @@ from celery_jobs.storage.records import (
     Retention,
 )
 
+#: The part of a storage's capacity that history may take, and plain tasks' failures likewise.
+CAPACITY_SHARE = 0.05
 _EMPTY_QUEUE = "celery-jobs.empty"
 
 
 class Storage(ABC):
+    #: How far its clock is ahead of this machine's, as far as that is known.
+    clock_offset = 0.0
+
+    def now(self) -> float:
+        """The time by the storage's clock, without asking it."""
+        return time.time() + self.clock_offset
+
     @abstractmethod
     def push(self, jobs: Sequence[NewJob]) -> None:
         """Store the jobs durably, in order."""
@@ -106,6 +116,10 @@ class Storage(ABC):
     def capacity(self) -> int:
         """The size in bytes at which the storage refuses new jobs, or 0 if there is none."""
         return 0
+
+    def within_capacity(self, size: int) -> int:
+        """That many bytes, or fewer: what the library keeps for its own sake must not fill it."""
+        return min(size, int(capacity * CAPACITY_SHARE)) if (capacity := self.capacity()) else size
 
     def warnings(self) -> list[str]:
         """What in the set-up could lose or expose jobs, each with its fix."""

@@ -1,21 +1,25 @@
 """The full storage interface, which SQLite, PostgreSQL and Redis implement."""
 
 import math
+import time
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from celery_jobs.errors import ConfigurationError
 from celery_jobs.storage.base import Storage
 from celery_jobs.storage.counters import Take, Taken
+from celery_jobs.storage.paging import PAGE_BYTES
 from celery_jobs.storage.records import (
     WAITING,
     Change,
     Claim,
     FailureGroup,
+    HistoryEntry,
     QueueCount,
     Record,
     Snapshot,
     State,
+    StoredEntry,
     Value,
 )
 
@@ -23,14 +27,16 @@ from celery_jobs.storage.records import (
 CONTROL_TOPIC = "celery-jobs.pause"
 #: A value that exists while someone listens for events.
 LISTENERS = "listeners"
+#: How long a reading of the storage's clock is relied on.
+CLOCK_SECONDS = 60.0
 
 
 class FullStorage(Storage):
     """Adds listings, values, messages and transactions to the core.
 
-    It stores an outcome's `follow_ups` and `values` in the outcome's own write, and only if the
-    claim still holds. A key is never used for a second job. `claim` passes over blocked jobs and
-    paused queues.
+    It stores an outcome's `follow_ups`, `values` and `entry` in the outcome's own write, and only
+    if the claim still holds. A key is never used for a second job. `claim` passes over blocked jobs
+    and paused queues.
     """
 
     #: How long a published message can be read.
@@ -45,6 +51,21 @@ class FullStorage(Storage):
     #: Whether the jobs of an older schema are known to have their new fields filled in. No call
     #: waits for that: each `maintain` fills in some more.
     is_backfilled = False
+    _clock_trusted_until = -math.inf
+
+    def read_clock(self) -> float:
+        """Ask for the time, and bring `clock_offset` up to date."""
+        asked, now, answered = time.time(), self.snapshot(()).now, time.time()
+        # An offset that fits this reading stays, as a slow answer says little.
+        if not asked - 0.001 <= now - self.clock_offset <= answered + 0.001:
+            self.clock_offset = now - (asked + answered) / 2
+        self._clock_trusted_until = time.monotonic() + CLOCK_SECONDS
+        return now
+
+    @property
+    def knows_the_time(self) -> bool:
+        """Whether `read_clock` has been called lately."""
+        return time.monotonic() < self._clock_trusted_until
 
     # Finding and changing jobs
 
@@ -53,6 +74,10 @@ class FullStorage(Storage):
         self, queue: str | None = None, states: Sequence[State] = WAITING
     ) -> Iterator[Record]:
         """Iterate over the unfinished jobs in these states, by priority and then by key."""
+
+    @abstractmethod
+    def claimed(self) -> list[Record]:
+        """The jobs that workers hold, started or not. `message` and `errors` are left empty."""
 
     @abstractmethod
     def queues(self) -> list[str]:
@@ -71,11 +96,16 @@ class FullStorage(Storage):
         """The jobs with these keys, in any order."""
 
     @abstractmethod
-    def cancel(self, keys: Sequence[int]) -> None:
+    def cancel(self, keys: Sequence[int]) -> list[Claim]:
         """Mark these jobs as cancelled unless they have failed, and the waiting ones as ready.
 
-        `count` and `pending` leave them out; the worker that claims one drops it.
+        `count` and `pending` leave them out; the worker that claims one drops it. Return the claims
+        of those that were marked, with an empty token for each that no worker holds.
         """
+
+    @abstractmethod
+    def make_due(self, keys: Sequence[int]) -> int:
+        """Make those of these jobs ready that are scheduled, and return how many."""
 
     @abstractmethod
     def purge(self, queue: str) -> int:
@@ -130,6 +160,38 @@ class FullStorage(Storage):
     @abstractmethod
     def job_state(self, key: int) -> dict[str, bytes]:
         """What `set_job_state` has stored with this job, by name."""
+
+    # History
+
+    @abstractmethod
+    def add_history(self, entries: Sequence[HistoryEntry]) -> None:
+        """For tasks that have no claim, and so no outcome to store an entry with."""
+
+    @abstractmethod
+    def history_page(self, id: str | None, before: float, limit: int) -> list[StoredEntry]:
+        """The last entries before that position, newest first. With an id, only those with it."""
+
+    def history(self, id: str | None = None) -> Iterator[StoredEntry]:
+        """Newest first."""
+        before, limit = math.inf, 64
+        while page := self.history_page(id, before, limit):
+            yield from page
+            if len(page) < limit:
+                return
+            size = sum([len(entry.data) for entry in page])
+            before, limit = page[-1].position, max(8, min(2000, limit * PAGE_BYTES // (size + 1)))
+
+    @abstractmethod
+    def count_history(self) -> int: ...
+
+    @abstractmethod
+    def trim_history(self, room: int, seconds: float, limit: int) -> int:
+        """Of the `limit` oldest entries, delete those that lie beyond `room` bytes or are older
+        than `seconds`. Return how many."""
+
+    @abstractmethod
+    def rewrite_history(self, entries: Sequence[StoredEntry]) -> int:
+        """Give the entries at these positions new data of the same size. Return how many."""
 
     # Values and sets, which can expire
 

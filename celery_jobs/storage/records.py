@@ -11,6 +11,9 @@ MAX_PRIORITY = 255
 #: A storage may end a claim early once its messages add up to more than this.
 CLAIM_BYTES = 32 * 1024 * 1024
 
+#: History is measured in blocks. Each entry also pays for its index, and for being kept at all.
+BLOCK_BYTES, ENTRY_OVERHEAD_BYTES = 256, 200
+
 State = Literal["scheduled", "blocked", "ready", "running", "failed"]
 WAITING: tuple[State, ...] = ("ready", "scheduled", "blocked")
 
@@ -129,9 +132,31 @@ class Value(NamedTuple):
     pin: str | None = None
 
 
+class HistoryEntry(NamedTuple):
+    """A job that has ended. `data` means nothing to the storage."""
+
+    id: str
+    data: bytes
+    #: The most bytes that history may take once this is added. The oldest entries make way.
+    room: int
+
+    @property
+    def blocks(self) -> int:
+        return -(-(len(self.data) + 2 * len(self.id) + ENTRY_OVERHEAD_BYTES) // BLOCK_BYTES)
+
+
+class StoredEntry(NamedTuple):
+    #: The number of blocks that were written before it. So a range of positions is a size, and
+    #: nobody has to keep a total.
+    position: int
+    stored_at: float
+    data: bytes
+
+
+Action = Literal["complete", "release", "requeue", "fail", "block"]
 #: Why a claim ended. The storage goes by the outcome's action alone.
 Reason = Literal[
-    "completed",  # It succeeded, or a plain task handed over to a new message.
+    "completed",  # It succeeded, or another task has taken its place.
     "dropped",  # It was cancelled or a duplicate, or it expired before its first attempt.
     "retry",  # The attempt is spent, and another will follow.
     "failed",  # The last attempt is spent.
@@ -155,7 +180,7 @@ class Outcome(NamedTuple):
     """
 
     claim: Claim
-    action: Literal["complete", "release", "requeue", "fail", "block"]
+    action: Action
     attempts: int = 0
     errors: str = ""
     delay: float = 0.0
@@ -169,6 +194,10 @@ class Outcome(NamedTuple):
     reason: Reason = "skipped"
     #: How long the attempt ran.
     seconds: float = 0.0
+    #: When it started, or 0 if that is not known.
+    started_at: float = 0.0
+    #: For a `FullStorage` only, and only with the action "complete".
+    entry: HistoryEntry | None = None
 
 
 class Wake(NamedTuple):
@@ -245,8 +274,10 @@ class QueueCount(NamedTuple):
     queue: str
     state: State
     jobs: int
-    #: `available_at` of the one that was pushed first.
+    #: `available_at` of the one that was pushed first or, if they are scheduled, is due first.
     since: float
+    #: How many of the scheduled ones are due. The next claim from their queue makes them ready.
+    overdue: int = 0
 
 
 class FailureGroup(NamedTuple):
@@ -255,3 +286,4 @@ class FailureGroup(NamedTuple):
     error: str
     jobs: int
     latest: float
+    first: float

@@ -7,7 +7,11 @@ from celery import signals
 from celery.app import trace
 from celery.exceptions import NotRegistered
 
+from celery_jobs import attempt_errors, events
+from celery_jobs.definition.retries import is_job
 from celery_jobs.execution.attempt import Attempt
+from celery_jobs.runtime import Runtime
+from celery_jobs.storage import Outcome
 
 logger = logging.getLogger("celery.worker.strategy")
 
@@ -43,3 +47,18 @@ def refusal(consumer: Any, eventer: Any, attempt: Attempt, error: Exception) -> 
         )
     else:
         signals.task_rejected.send(sender=consumer, message=message, exc=error)
+
+
+def outcome(runtime: Runtime, id: str, name: str, queue: str, ended: Outcome) -> None:
+    """Send `job_completed` or `job_failed`. Only the second is sent for plain tasks."""
+    publisher, task = runtime.event_publisher, runtime.tasks.get(name)
+    fields: dict[str, Any] = {"id": id, "name": name, "queue": queue}
+    if ended.reason == "completed" and (task is None or is_job(task)):
+        signal, fields["duration_ms"] = events.job_completed, round(ended.seconds * 1000, 3)
+    elif ended.reason in ("retry", "failed", "refused"):
+        signal, fields["error"] = events.job_failed, attempt_errors.last(ended.errors)
+        fields |= {"will_retry": ended.reason == "retry", "attempts": ended.attempts}
+    else:
+        return
+    if publisher.wants(signal):
+        publisher.send(signal, task, lambda: {**fields, "pending": publisher.pending(queue)})

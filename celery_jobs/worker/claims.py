@@ -8,6 +8,7 @@ from contextlib import suppress
 from itertools import compress
 
 from celery_jobs.errors import Contention, QueueUnavailable
+from celery_jobs.execution.attempt import Attempt
 from celery_jobs.settings import Settings
 from celery_jobs.storage import Claim, ClaimRequest, FullStorage, Outcome, Record, Storage
 from celery_jobs.ticker import Ticker
@@ -15,7 +16,7 @@ from celery_jobs.timing import claim_seconds
 from celery_jobs.worker.health import StorageHealth
 from celery_jobs.worker.leases import LeaseKeeper
 from celery_jobs.worker.outcome_buffer import Finished, OutcomeBuffer
-from celery_jobs.worker.retention import FailureKeeper
+from celery_jobs.worker.retention import FailureKeeper, HistoryKeeper
 from celery_jobs.worker.stats import Stats
 
 #: An outcome waits for the next claim for the length of so many claims, and then for the next tick.
@@ -57,7 +58,9 @@ class Claims:
         self.outcomes = OutcomeBuffer(storage, self.health)
         self.outcomes.on_stored = self._note_stored
         self.failures = FailureKeeper(storage, self.health, settings.retention)
+        self.history = HistoryKeeper(storage, self.health, settings)
         self.stats = Stats()
+        self.worker_name = ""
         self._patience = settings.dispatch_timeout
         self._starts: deque[Claim] = deque()
         self._last_claim = self._last_needed = 0.0
@@ -65,6 +68,7 @@ class Claims:
 
     def take(self, queues: Sequence[str], limit: int, min_priority: int) -> list[Record]:
         """Store the waiting outcomes and claim more jobs, in one round trip."""
+        self._sync_clock()
         request = ClaimRequest(queues, limit, self.leases.seconds, min_priority=min_priority)
         began, jobs = time.monotonic(), self.outcomes.write(request)
         self._last_claim = time.monotonic()
@@ -74,11 +78,22 @@ class Claims:
             self.paused -= {job.queue for job in jobs}
         return jobs
 
+    def _sync_clock(self) -> None:
+        if isinstance(self.storage, FullStorage) and not self.storage.knows_the_time:
+            with self.health.contact():
+                self.storage.read_clock()
+
+    def introduce(self, attempt: Attempt) -> Attempt:
+        """Tell an attempt what it needs to know of its worker."""
+        attempt.worker, attempt.clock_offset = self.worker_name, self.storage.clock_offset
+        attempt.keeps_history = self.history.is_on
+        return attempt
+
     def hold(self, jobs: Sequence[Record]) -> None:
         """Look after jobs that have just been claimed."""
         if jobs:
             self._add({job.claim: job for job in jobs})
-            self.stats.claimed(jobs)
+            self.stats.claimed(jobs, self.storage.now())
             self.write_soon()
 
     def _add(self, claimed: dict[Claim, Record]) -> None:
@@ -93,7 +108,7 @@ class Claims:
         if not self._close(outcome.claim):
             return
         if outcome.reason not in ("skipped", "interrupted"):
-            self.stats.ended(record.queue, outcome.reason)
+            self.stats.ended(record.queue, record.name, outcome, record.available_at)
             self.processed[record.queue] += 1
         if outcome.prunable and not self.failures.admits(record, outcome.errors):
             outcome = outcome._replace(action="complete", prunable=False)
@@ -162,6 +177,7 @@ class Claims:
         if self._starts:
             self._record_starts()
         self.failures.flush()
+        self.history.flush()
 
     def close(self) -> None:
         """Give back every claim, and store all that waits. Raises if the storage is down."""
@@ -223,10 +239,12 @@ class Claims:
                     self.on_change()
             else:
                 self.outcomes.write_apart()
+                self.history.flush()
         return TICK_SECONDS
 
     def _is_ticker_needed(self) -> bool:
-        if self.leases.held or self.outcomes or self.failures.waiting or self.stats:
+        is_waiting = self.outcomes or self.failures.waiting or self.history.waiting or self.stats
+        if self.leases.held or is_waiting:
             self._last_needed = time.monotonic()
         return time.monotonic() - self._last_needed < IDLE_SECONDS
 

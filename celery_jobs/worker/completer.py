@@ -5,19 +5,20 @@ import time
 from collections import deque
 from collections.abc import Container, Sequence
 from contextlib import suppress
-from typing import Any
 
 from celery.app.task import Context
 
-from celery_jobs import attempt_errors, events
-from celery_jobs.definition.retries import is_job
+from celery_jobs import entries, events, fleet
+from celery_jobs.errors import QueueUnavailable
 from celery_jobs.execution import greenlets
 from celery_jobs.execution.attempt import Attempt, Cause
 from celery_jobs.execution.decode import decode, record_failure
+from celery_jobs.execution.logs import Log
 from celery_jobs.execution.outcome import conclude, decide, with_writes
 from celery_jobs.message import Message
 from celery_jobs.runtime import Runtime
-from celery_jobs.storage import NewJob, Outcome, Record
+from celery_jobs.storage import FullStorage, NewJob, Outcome, Record
+from celery_jobs.worker import announce
 from celery_jobs.worker.claims import Claims
 from celery_jobs.worker.gather import gather
 from celery_jobs.worker.outcome_buffer import Finished
@@ -31,14 +32,18 @@ QUARANTINE_SECONDS = 1.0
 
 class Completer:
     def __init__(
-        self, runtime: Runtime, claims: Claims, quarantine: Quarantine | None = None
+        self,
+        runtime: Runtime,
+        claims: Claims,
+        worker_name: str,
+        quarantine: Quarantine | None = None,
     ) -> None:
-        self._runtime, self._claims = runtime, claims
+        self._runtime, self._claims, claims.worker_name = runtime, claims, worker_name
         self._quarantine = quarantine or Quarantine()
         claims.on_stored, claims.outcomes.on_refused = self._announce, self._fail_unstorable
 
     def attempt_at(self, record: Record) -> Attempt:
-        return Attempt.of(record, self._runtime, self)
+        return self._claims.introduce(Attempt.of(record, self._runtime, self))
 
     def prepare(
         self,
@@ -79,6 +84,15 @@ class Completer:
         if attempt.record and not attempt.task.acks_late:
             self._claims.record_start_soon(attempt.claim)
 
+    def recover_reports(self, attempt: Attempt) -> None:
+        storage, health = self._claims.storage, self._claims.health
+        if attempt.log or health.is_down or not isinstance(storage, FullStorage):
+            return
+        with suppress(QueueUnavailable), health.contact():
+            [live] = fleet.read_live(storage, [attempt.claim])
+            contents = entries.unpack_contents(live.contents, attempt.id, attempt.keyring)
+            attempt.progress, attempt.log = live.progress, Log(contents.logs) if contents else None
+
     def finish(self, attempt: Attempt, outcomes: Sequence[Outcome]) -> None:
         claims, is_on_record = self._claims, False
         for one, outcome in zip((attempt, *attempt.members), outcomes, strict=True):
@@ -102,30 +116,15 @@ class Completer:
         publisher = self._runtime.event_publisher
         if stored and (publisher.wants(events.job_completed) or publisher.wants(events.job_failed)):
             for one in stored:
-                if one.record:
-                    self._send_event(one.record, one.outcome)
-
-    def _send_event(self, record: Record, outcome: Outcome) -> None:
-        publisher, task = self._runtime.event_publisher, self._runtime.tasks.get(record.name)
-        fields: dict[str, Any] = {"id": record.id, "name": record.name, "queue": record.queue}
-        if outcome.reason == "completed":
-            signal, fields["duration_ms"] = events.job_completed, round(outcome.seconds * 1000, 3)
-        elif outcome.reason in ("retry", "failed", "refused"):
-            signal, fields["error"] = events.job_failed, attempt_errors.last(outcome.errors)
-            fields |= {"will_retry": outcome.reason == "retry", "attempts": outcome.attempts}
-        else:
-            return
-        if (task is None or is_job(task)) and publisher.wants(signal):
-            publisher.send(
-                signal, task, lambda: {**fields, "pending": publisher.pending(record.queue)}
-            )
+                if job := one.record:
+                    announce.outcome(self._runtime, job.id, job.name, job.queue, one.outcome)
 
     def _fail_unstorable(self, record: Record, error: Exception) -> Outcome:
         """The storage has refused the job's outcome, its result or a follow-up."""
         logger.error(
             "The storage refuses the outcome of %s[%s], which fails", record.name, record.id
         )
-        attempt = Attempt.of(record, self._runtime)
+        attempt = self._claims.introduce(Attempt.of(record, self._runtime))
         attempt.secret = bool(self._runtime.settings.keyring)
         with suppress(Exception):
             decode(attempt, self._runtime.tasks)

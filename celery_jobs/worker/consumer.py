@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
+from uuid import uuid4
 
 from celery.app import trace
 from celery.concurrency import solo
@@ -21,16 +22,18 @@ from celery_jobs.execution.attempt import Attempt, Cause
 from celery_jobs.execution.decode import decode, refuse
 from celery_jobs.execution.executor import stopped
 from celery_jobs.runtime import Broker, runtime_of
-from celery_jobs.storage import Claim, FullStorage, Record
+from celery_jobs.storage import Claim, Record
 from celery_jobs.worker import announce, prefork, request, shutdown, startup
 from celery_jobs.worker.claims import Claims
 from celery_jobs.worker.completer import Completer
 from celery_jobs.worker.fetcher import Fetcher
-from celery_jobs.worker.heartbeat import Heartbeat
+from celery_jobs.worker.heartbeat import Heartbeat, Started
 from celery_jobs.worker.lease_process import LeaseProcess
 from celery_jobs.worker.maintenance import Maintenance
+from celery_jobs.worker.poller import Poller
 from celery_jobs.worker.prefetch import PrefetchBudget
 from celery_jobs.worker.quarantine import Quarantine
+from celery_jobs.worker.stopper import Stopper, can_stop
 
 logger = logging.getLogger(__name__)
 
@@ -93,17 +96,17 @@ class Consumer(CeleryConsumer):  # type: ignore[misc]
         consumer, connection, *rest = super().loop_args()
         if self.runtime.broker is Broker.STORAGE:
             channel = self.task_consumer.channel
-            self._use(channel.lend_to_worker(), channel.budget)
+            self._use(channel.lend_to_worker(), channel.budget, channel.connection.poller)
             getattr(self.pool, "take_over", lambda *_: None)(self, channel.connection.poller)
         elif self._has_storage:
             self._shared = shared = SharedBudget(self.runtime, self, self._receive_plain)
-            self._use(shared.fetcher, shared)
+            self._use(shared.fetcher, shared, shared.poller)
             connection = shared.run_beside(connection, self.hub)
         return consumer, connection, *rest
 
-    def _use(self, fetcher: Fetcher, budget: PrefetchBudget) -> None:
+    def _use(self, fetcher: Fetcher, budget: PrefetchBudget, poller: Poller) -> None:
         self.fetcher, claims = fetcher, fetcher.claims
-        self._completer = Completer(self.runtime, claims, self._quarantine)
+        self._completer = Completer(self.runtime, claims, self.hostname, self._quarantine)
         fetcher.deliver, fetcher.on_empty = self._receive, self.runtime.event_publisher.queue_empty
         budget.concurrency = self.controller.max_concurrency or self.pool.num_processes
         # The solo pool could give nothing back while it runs a job.
@@ -111,13 +114,15 @@ class Consumer(CeleryConsumer):  # type: ignore[misc]
         claims.leases.process = self._lease_process
         claims.leases.unstarted = lambda: claims.unpinned() | _waiting_in_pool()
         self._claims = [*(one for one in self._claims if one.open or one.outcomes), claims]
-        if self._maintenance is None:
-            if isinstance(claims.storage, FullStorage):
-                self._heartbeat = Heartbeat(claims.storage, self.hostname, self._describe)
-            tasks = self.runtime.tasks
-            self._maintenance = Maintenance(lambda: self._claims[-1], tasks, self._heartbeat)
+        if self._heartbeat is None:
+            id, started = f"{self.hostname}#{uuid4()}", getattr(self.pool, "started", _started)
+            self._heartbeat = Heartbeat(lambda: self._claims[-1], id, started, self._describe)
+            self._heartbeat.start()
+            self._maintenance = Maintenance(lambda: self._claims[-1], self.runtime.tasks)
             self._maintenance.on_run = self._excuse_running_jobs
             self._maintenance.start()
+        if can_stop(self.pool):
+            poller.sources.append(Stopper(claims, self.pool, self._heartbeat.id))
 
     def _excuse_running_jobs(self) -> None:
         if self._claims:
@@ -126,6 +131,8 @@ class Consumer(CeleryConsumer):  # type: ignore[misc]
     def _describe(self) -> dict[str, Any]:
         consumer = self.task_consumer
         return {
+            "name": self.hostname,
+            "can_stop": can_stop(self.pool) and not shutdown.has_begun(),
             "queues": sorted(queue.name for queue in list(consumer.queues)) if consumer else [],
             "pool": type(self.pool).__module__.rpartition(".")[2],
             "concurrency": self.pool.num_processes,
@@ -236,8 +243,8 @@ class Consumer(CeleryConsumer):  # type: ignore[misc]
             if not claims.health.is_down:
                 with suppress(QueueUnavailable):
                     claims.close()
-                    if self._heartbeat:
-                        self._heartbeat.leave()
+        if self._heartbeat:
+            self._heartbeat.leave()
         if any(claims.health.is_down for claims in self._claims):
             logger.warning(
                 "The storage is down; jobs whose outcome it has not stored will run again"
@@ -245,6 +252,11 @@ class Consumer(CeleryConsumer):  # type: ignore[misc]
         if self._lease_process:
             self._lease_process.stop()
         super().shutdown()
+
+
+def _started() -> Started:
+    requests = state.active_requests.copy()
+    return Started.of((one.attempt, one.started) for one in requests if one.time_start)
 
 
 def _waiting_in_pool() -> set[Claim]:

@@ -143,6 +143,6 @@ class _Gathering:
             else:
                 ids.add(job.id)
                 claims.members.add(job.claim)
-                members.append(Attempt.of(job, leader.runtime))
+                members.append(claims.introduce(Attempt.of(job, leader.runtime)))
                 members[-1].assign(leader.task)
         return members

@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
+from itertools import count
 
 from celery.utils.nodenames import anon_nodename
 
@@ -21,12 +22,15 @@ from celery_jobs.worker.claims import Claims
 from celery_jobs.worker.completer import Completer
 from celery_jobs.worker.fetcher import Fetcher
 from celery_jobs.worker.gather import gate_wait_queues
+from celery_jobs.worker.heartbeat import LOOK_SECONDS, Heartbeat, Started
 from celery_jobs.worker.in_place import InPlace
 from celery_jobs.worker.maintenance import Maintenance
 from celery_jobs.worker.strays import Strays
 
 #: While it is busy, it looks for new queues this often.
 FIND_QUEUES_SECONDS = 1.0
+#: Tells the heartbeats of one process apart.
+_numbers = count()
 
 
 def process(
@@ -41,14 +45,14 @@ def process(
         while ran < limit and time.monotonic() < deadline:
             try:
                 inline.maintenance.run_if_due()
-                count = inline.step(limit - ran)
+                jobs = inline.step(limit - ran)
             except Contention:
                 if inline.claims.health.is_down:
                     raise
                 continue
-            if count is None:
+            if jobs is None:
                 break
-            ran += count
+            ran += jobs
     return ran
 
 
@@ -59,8 +63,13 @@ class Inline:
         self._runtime, self._given, self._force = runtime, queues, force
         self.claims = claims = Claims(runtime.storage, runtime.settings)
         self.fetcher = Fetcher(claims)
-        self.maintenance = Maintenance(lambda: claims, runtime.tasks, None)
-        self._completer, self._in_place = Completer(runtime, claims), InPlace(anon_nodename())
+        self.maintenance, name = Maintenance(lambda: claims, runtime.tasks), anon_nodename()
+        self._completer, self._in_place = Completer(runtime, claims, name), InPlace(name)
+        #: The attempt that is running, with its start.
+        self._running: list[tuple[Attempt, float]] = []
+        self._heartbeat = Heartbeat(
+            lambda: claims, f"{name}#{next(_numbers) % 100}", self._started, lambda: {"name": name}
+        )
         self._strays = Strays(runtime, claims)
         self._forced = self._force_gates() if force else iter(())
         self._find_queues_at = 0.0
@@ -75,6 +84,7 @@ class Inline:
         with ExitStack() as steps:
             if self._broker:
                 steps.callback(self._broker.close)
+            steps.callback(self._heartbeat.leave)
             self.claims.close()
             self._report_empty(is_drained=False)
 
@@ -111,10 +121,18 @@ class Inline:
         attempt.alarms = "both"
         # A caller of `process()` may hold a lock or a cursor on a connection that is sound.
         django_connections.close(unusable_only=True)
-        report = self._in_place.run(attempt)
+        self._running = [(attempt, time.monotonic())]
+        self._heartbeat.start(LOOK_SECONDS)
+        try:
+            report = self._in_place.run(attempt)
+        finally:
+            self._running = []
         if report.traced:
             return sum(not one.stop for one in (attempt, *attempt.members))
         return int(bool(report.crash) and not (attempt.record and attempt.record.started))
+
+    def _started(self) -> Started:
+        return Started.of(self._running)
 
     def _next(self) -> Attempt | None:
         if self.fetcher.claimed:  # A bulk call has left it out.

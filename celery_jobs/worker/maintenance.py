@@ -1,7 +1,7 @@
 """What each worker and runner does on a timer, busy or idle.
 
-It takes back the jobs of dead workers, wakes the blocked jobs that have room, prunes, and sends the
-worker's heartbeat. So a lost notification or wake-up only ever costs a little time.
+It takes back the jobs of dead workers, wakes the blocked jobs that have room, and prunes. So a lost
+notification or wake-up only ever costs a little time.
 """
 
 import math
@@ -16,7 +16,6 @@ from celery_jobs.storage import FullStorage
 from celery_jobs.ticker import Ticker
 from celery_jobs.worker import stats
 from celery_jobs.worker.claims import Claims
-from celery_jobs.worker.heartbeat import Heartbeat
 from celery_jobs.worker.reaper import Reaper
 
 MAX_INTERVAL_SECONDS = 1.0
@@ -26,11 +25,9 @@ PRUNE_SECONDS, FORGET_SECONDS = 10.0, 300.0
 
 
 class Maintenance:
-    def __init__(
-        self, claims: Callable[[], Claims], tasks: Mapping[str, Any], heartbeat: Heartbeat | None
-    ) -> None:
+    def __init__(self, claims: Callable[[], Claims], tasks: Mapping[str, Any]) -> None:
         """`claims` gives the worker's present ones, which change when it reconnects."""
-        self._claims, self._heartbeat = claims, heartbeat
+        self._claims = claims
         storage, lease = claims().storage, claims().leases.seconds
         self._interval = min(MAX_INTERVAL_SECONDS, lease / 4)
         self._reaper = Reaper(storage, lease)
@@ -54,13 +51,12 @@ class Maintenance:
         self._next_run, claims = now + self._interval, self._claims()
         self.on_run()
         with claims.health.contact():
-            if self._heartbeat:
-                self._heartbeat.beat_if_due()
             self._reaper.reap()
             claims.storage.maintain()
         self.wake_blocked_jobs()
         if now >= self._next_pruning:
             claims.failures.prune()
+            claims.history.prune()
             self._next_pruning = now + PRUNE_SECONDS
         if now >= self._next_forgetting and isinstance(claims.storage, FullStorage):
             self._next_forgetting = now + FORGET_SECONDS

@@ -5,6 +5,7 @@ Under Celery's own pools it also carries the attempt to the pool and back. It de
 """
 
 import logging
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache, partial
@@ -111,7 +112,10 @@ class Request(CeleryRequest):  # type: ignore[misc]
     def revoked(self) -> bool:
         attempt = self.attempt
         if attempt.record is None:
-            return bool(super().revoked())
+            if is_revoked := bool(super().revoked()):
+                cause = Cause.EXPIRED if self.maybe_expire() else Cause.CANCELLED
+                attempt.finish([decide(attempt, cause)])
+            return is_revoked
         if attempt.holder and not attempt.is_finished:
             attempt.holder.before_start(attempt)
             if attempt.stop:
@@ -147,6 +151,7 @@ class Request(CeleryRequest):  # type: ignore[misc]
         """For a dead child, a hard time limit, or an error outside the task's own code."""
         attempt, error = self.attempt, exception_of(info)
         tell = tell or partial(self.on_failure, info)
+        self._recover()
         with self._outcome_first():
             if attempt.is_finished:
                 outcomes: Sequence[Outcome] = ()
@@ -162,6 +167,19 @@ class Request(CeleryRequest):  # type: ignore[misc]
                 outcomes = [decide(attempt, Cause.CRASHED, error, info.traceback)]
             state.task_ready(self)
             attempt.finish(outcomes)
+
+    def _recover(self) -> None:
+        """The process that ran the job will not report its start and its log."""
+        attempt = self.attempt
+        is_over = attempt.is_finished or is_cold_shutdown()
+        if self.time_start and attempt.holder and not (attempt.began or is_over):
+            attempt.began = self.started
+            attempt.holder.recover_reports(attempt)
+
+    @property
+    def started(self) -> float:
+        """By the monotonic clock."""
+        return time.monotonic() - (time.time() - float(self.time_start))
 
     def finish_timed_out(self, soft: bool, timeout: float) -> None:
         """Prefork reports a hard limit as a crash first. The gevent pool reports it only here."""
@@ -294,6 +312,7 @@ class Request(CeleryRequest):  # type: ignore[misc]
         finally:
             current_attempt.reset(token)
             if has_started:
+                self._recover()
                 self.attempt.finish(stopped(self.attempt, cause).outcomes)
 
     # What monitors see

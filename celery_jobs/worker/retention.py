@@ -1,18 +1,21 @@
-"""Keeps the failures of plain tasks, within their limits on number, size and age."""
+"""Keeps history, and the failures of plain tasks, within their limits."""
 
 import logging
 import threading
 from collections import deque
+from contextlib import suppress
 from dataclasses import replace
 
 from celery_jobs.errors import QueueUnavailable
-from celery_jobs.storage import NewJob, Record, Retention, Storage
+from celery_jobs.settings import Settings
+from celery_jobs.storage import FullStorage, HistoryEntry, NewJob, Record, Retention, Storage
+from celery_jobs.storage.paging import STEP_ROWS
 from celery_jobs.worker.health import StorageHealth
 
 logger = logging.getLogger(__name__)
 
-#: The part of a storage's memory limit that the failures may take.
-CAPACITY_SHARE = 0.05
+#: While the storage is down, older entries are dropped.
+MAX_WAITING_ENTRIES = 2000
 
 
 class FailureKeeper:
@@ -81,8 +84,33 @@ class FailureKeeper:
 
     def _read_capacity(self) -> None:
         with self._health.contact():
-            capacity = self._storage.capacity()
-        most = self._configured.bytes
-        self._retention = replace(
-            self._configured, bytes=min(most, int(capacity * CAPACITY_SHARE)) if capacity else most
-        )
+            most = self._storage.within_capacity(self._configured.bytes)
+        self._retention = replace(self._configured, bytes=most)
+
+
+class HistoryKeeper:
+    """Stores the entries of tasks that came over a stock broker, and deletes old entries."""
+
+    def __init__(self, storage: Storage, health: StorageHealth, settings: Settings) -> None:
+        self._storage = storage if isinstance(storage, FullStorage) else None
+        self.is_on = bool(self._storage and settings.history and settings.retention_bytes)
+        self.waiting: deque[HistoryEntry] = deque(maxlen=MAX_WAITING_ENTRIES)
+        self._health, self._settings = health, settings
+
+    def flush(self) -> None:
+        """A write that fails is not repeated, as it may have been applied."""
+        entries = []
+        with suppress(IndexError):  # Another thread may be taking them too.
+            for _ in range(len(self.waiting)):
+                entries.append(self.waiting.popleft())
+        if entries and self._storage:
+            with self._health.contact():
+                self._storage.add_history(entries)
+
+    def prune(self) -> None:
+        settings, limit = self._settings, 1
+        with self._health.contact():
+            while self._storage and limit == self._storage.trim_history(
+                settings.retention_bytes, settings.history, limit
+            ):
+                limit = min(limit * 8, STEP_ROWS)

@@ -1,5 +1,8 @@
+import html
 import json
+import re
 from types import SimpleNamespace
+from urllib.parse import urljoin
 
 import pytest
 from click.testing import CliRunner
@@ -26,6 +29,22 @@ def http_client(site):
     client = app.create(runtime_of(site.app), TOKEN).test_client()
     client.environ_base["HTTP_AUTHORIZATION"] = f"Bearer {TOKEN}"
     return client
+
+
+def urls(page, path):
+    """The links and forms of a page that lead to this path."""
+    return [html.unescape(url) for url in re.findall(rf'="\.(/{path}\?[^"]*)"', page.text)]
+
+
+def text_of(page):
+    return " ".join(html.unescape(re.sub(r"<[^>]*>", " ", page.text)).split())
+
+
+def follow(client, form):
+    """Send a form, and return the page that it leads to."""
+    answer = client.post(form)
+    assert answer.status_code == 303, answer.text
+    return client.get(urljoin(form, answer.headers["Location"]))
 
 
 def fail(site, label, how="raise", **options):

@@ -41,6 +41,7 @@ def test_every_route_needs_the_token(trouble):
         ({"Sec-Fetch-Site": "same-site", "Origin": "http://localhost"}, 403),
         ({"Origin": "http://localhost:81"}, 403),
         ({"Origin": "null"}, 403),
+        ({"Origin": "http://[::1"}, 403),
         ({"Origin": "http://localhost"}, 200),
         ({"Sec-Fetch-Site": "same-origin"}, 200),
         ({"X-Requested-With": "cron"}, 200),
@@ -51,11 +52,44 @@ def test_a_cookie_alone_changes_nothing(trouble, headers, status):
     answer = browser.post(
         "/sign-in", data={"token": f"{TOKEN}\n"}, headers={"Origin": "http://localhost"}
     )
-    assert {"HttpOnly", "SameSite=Strict"} <= set(answer.headers["Set-Cookie"].split("; "))
+    assert {"HttpOnly", "SameSite=Lax"} <= set(answer.headers["Set-Cookie"].split("; "))
     assert browser.get(f"/api/retry/{trouble.ids[0]}").status_code == 405
     assert browser.get("/retry").status_code == 200  # It only asks.
     assert browser.post(f"/api/retry/{trouble.ids[0]}", headers=headers).status_code == status
     assert len(list(trouble.jobs.failed())) == (2 if status == 200 else 3)
+
+
+def sign_in(web, **headers):
+    browser = web.test_client()
+    form = {"token": TOKEN, "next": "failed?queue=mail"}
+    answer = browser.post(
+        "/sign-in", data=form, headers={"Sec-Fetch-Site": "same-origin", **headers}
+    )
+    assert answer.headers["Location"] == "./failed?queue=mail"
+    return browser, answer.headers["Set-Cookie"]
+
+
+def test_after_signing_out_a_copy_of_the_cookie_is_of_no_use(trouble):
+    web, restarted = (app.create(runtime_of(trouble.app), TOKEN) for _ in range(2))
+    browser, cookie = sign_in(web)
+
+    def statuses():
+        clients = [one.test_client(use_cookies=False) for one in (web, restarted)]
+        return [
+            one.get("/", headers={"Cookie": cookie.split(";")[0]}).status_code for one in clients
+        ]
+
+    assert statuses() == [200, 200]
+    browser.post("/sign-out", headers={"Sec-Fetch-Site": "same-origin"})
+    assert statuses() == [401, 401]
+
+
+def test_each_dashboard_has_a_cookie_of_its_own_that_is_secure_behind_tls(site):
+    other = site.other_app(broker_url=f"jobs+sqlite:///{site.folder}/other.db")
+    _, plain = sign_in(app.create(runtime_of(site.app), TOKEN))
+    _, secure = sign_in(app.create(runtime_of(other), TOKEN), Origin="https://localhost")
+    assert plain.split("=")[0] != secure.split("=")[0]
+    assert ("; Secure" in plain, "; Secure" in secure) == (False, True)
 
 
 def test_listings_and_changes(trouble, client):
@@ -166,16 +200,18 @@ def test_mounted_behind_the_sites_own_check(site, name):
     site.configure(task_annotations={"act": {"max_attempts": 2, "retry_delay": 0}})
     first, second = fail(site, "a"), fail(site, "b", "expected")
     with mounted(site, name) as client:
-        assert {client.get(path).status_code for path in ("", "metrics", "api/failed")} == {403}
+        refusals = [client.get(path) for path in ("", "metrics", "api/failed")]
+        assert [(one.status_code, one.text[0]) for one in refusals] == [(403, c) for c in "<{{"]
         client.headers["X-User"] = "admin"
-        assert 'href="/ops/jobs/static/dashboard.css"' in client.get("failed").text
+        assert 'href="./static/dashboard.css"' in client.get("failed").text
         assert "--page" in client.get("static/dashboard.css").text
         assert (
             client.post(f"api/retry/{first}", headers={"Origin": "http://example.com"}).status_code
             == 403
         )
-        answer = client.post("retry", data={"id": first}, headers={"Sec-Fetch-Site": "same-origin"})
-        assert answer.headers["Location"] == "/ops/jobs/failed?retried=1"
+        key, ours = site.jobs.get(first).key, {"Sec-Fetch-Site": "same-origin"}
+        page = client.post("retry", data={"key": key}, headers=ours, follow_redirects=True)
+        assert (page.url.path, "1 retried" in page.text) == ("/ops/jobs/job", True)
         assert [job.id for job in site.jobs.failed()] == [second]
         with client.stream("GET", "api/events") as stream:
             lines = stream.iter_lines()
@@ -209,7 +245,7 @@ def test_no_filter_is_ever_dropped(trouble, client, body):
 
 def test_a_confirmation_covers_only_what_was_counted(trouble, client):
     page = client.get("/delete").text
-    assert "all 3 failed jobs" in page
+    assert "these 3 failed jobs" in page
     late = fail(trouble, "late", queue="other")
-    client.post(re.search(r'action="(/delete[^"]*)"', page)[1])
+    client.post(re.search(r'action=".(/delete[^"]*)"', page)[1].replace("&amp;", "&"))
     assert [job.id for job in trouble.jobs.failed()] == [late]

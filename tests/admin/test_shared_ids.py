@@ -1,13 +1,12 @@
 """Jobs that share a task id, through the Python API, the command line, HTTP and the pages."""
 
-import html
 import re
 
 import pytest
 
 from celery_jobs import ConfigurationError, JobNotFound, NotListable, dispatch
 from celery_jobs.testing import helpers
-from tests.admin.conftest import cli, http_client
+from tests.admin.conftest import cli, follow, http_client, urls
 from tests.support.shop import Once
 
 ID = "order-7"
@@ -64,13 +63,7 @@ class Pages(Python):
         page = client.get(f"/{action}", query_string={"key": job.key} if job else {"id": ID})
         if page.status_code == 404:
             return None
-        [form] = urls(page, action)
-        return page.text + client.post(form, follow_redirects=True).text
-
-
-def urls(page, path):
-    """The links and forms of a page that lead to this path."""
-    return [html.unescape(url) for url in re.findall(rf'="(/{path}\?[^"]*)"', page.text)]
+        return page.text + follow(client, urls(page, action)[0]).text
 
 
 @pytest.fixture(params=[Python, CommandLine, Http, Pages])

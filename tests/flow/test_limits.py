@@ -39,7 +39,10 @@ from tests.support.shop import Act
 def busiest(site, seconds):
     """The most starts in any window. A start is written a moment after it is charged."""
     times = sorted(start["time"] for start in site.starts())
-    return max(bisect_left(times, begin + seconds * 0.8) - n for n, begin in enumerate(times))
+    return max(
+        bisect_left(times, begin + min(seconds * 0.8, seconds - 0.1)) - n
+        for n, begin in enumerate(times)
+    )
 
 
 def most_at_once(site, prefix=""):

@@ -5,7 +5,7 @@ from contextlib import closing
 import psycopg
 import pytest
 
-from celery_jobs.storage import Change, Outcome, Retention, Value, Wake, open_storage
+from celery_jobs.storage import Change, HistoryEntry, Outcome, Retention, Value, Wake, open_storage
 from celery_jobs.storage.counters import Limit, Take
 from celery_jobs.testing.helpers import claim, ids, job
 from tests.support import servers
@@ -13,7 +13,7 @@ from tests.support import servers
 pytestmark = pytest.mark.slow
 
 SETTINGS = ("shared_preload_libraries=pg_stat_statements", "autovacuum=off", "fsync=off")
-TABLES = ("members", "vals", "notices", "jobs")
+TABLES = ("members", "vals", "notices", "history", "jobs")
 
 
 class Database:
@@ -56,6 +56,9 @@ def fill(database, count=7500):
     database.storage.push(
         [job(f"blocked {n}", state="blocked", line=f"L{n // 7000}", **body) for n in range(count)]
     )
+    database.storage.add_history(
+        [HistoryEntry(f"past {n}", b"x" * 400, 2**30) for n in range(count)]
+    )
     numbers = f"FROM generate_series(1, {4 * count}) AS n"
     database.admin.execute(f"""
         INSERT INTO vals SELECT 'result ' || n, 0, 4e9 + n, 'x' {numbers};
@@ -95,6 +98,12 @@ def operations(storage):
         **{name: finish(name) for name in ("complete", "release", "requeue", "fail")},
         "block": finish("block", wait_queue="L1"),
         "complete with more": finish("complete", values=result, follow_ups=[job("next")]),
+        "complete into history": finish("complete", entry=HistoryEntry("id", b"x" * 400, 2**30)),
+        "history": lambda: next(storage.history()),
+        "history of an id": lambda: list(storage.history("past 70")),
+        "trim_history": lambda: storage.trim_history(2**30, 3600, 1),
+        "claimed": storage.claimed,
+        "make_due": lambda: storage.make_due([claimed().key]),
         "snapshot": lambda: storage.snapshot(["result 7"], [claimed()]),
         "expect": change(expected=lambda: {"a": None}, claims=lambda: [claimed()]),
         "locks": change(locks=lambda: {claimed(): "locks"}),

@@ -147,7 +147,7 @@ def dump_postgres(url, schema):
     import psycopg
 
     with psycopg.connect(url) as connection:
-        tables = ("jobs", "vals", "members", "notices")
+        tables = ("jobs", "vals", "members", "notices", "history")
         rows = [connection.execute(f"SELECT * FROM {schema}.{t}").fetchall() for t in tables]
     return repr(rows).encode()
 

@@ -1,6 +1,7 @@
 """The app under test. Its tasks follow a script, and write what they do to a ledger."""
 
 import json
+import logging
 import os
 import signal
 import sys
@@ -53,6 +54,12 @@ def act(task, label, *script, data=None):
         elif verb == "wait":
             while not Path(f"{app.conf.shop_ledger}.{argument}").exists():
                 time.sleep(0.01)
+        elif verb == "log":
+            logging.getLogger("shop").warning("%s logs %s", label, argument or data)
+        elif verb == "progress":
+            celery_jobs.context().progress(*map(int, argument.split("/")))
+        elif verb == "send":
+            celery_jobs.dispatch(Act.s(argument), task_id=argument)
         elif verb == "retry":
             task.retry(countdown=float(argument or 0))
         elif verb != "ok":

@@ -87,6 +87,7 @@ def test_a_child_whose_loop_is_blocked_leaves_new_jobs_to_others(site):
 
 
 @slow
+@pytest.mark.alone
 def test_ten_thousand_jobs_wait_in_one_child_with_no_thread_each(site):
     site.configure(jobs_async_concurrency=10_000, jobs_lease=30)
     site.worker(app=APP, pool="jobs", concurrency=1)

@@ -42,8 +42,9 @@ def in_a_batch(signatures):
             batch.add(signature)
 
 
+@pytest.mark.alone
 def test_jobs_share_their_round_trips_under_every_rule(site, proxy):
-    proxy.delay = 0.05  # A claim is sized by time, and so is large even on a busy machine.
+    proxy.delay = 0.01
     site.worker(app=APP, concurrency=1).ready()
     kinds = [(one, dispatch_many) for one in (Act, Distinct, Spacious, Triple)]
     trips = []
@@ -57,6 +58,7 @@ def test_jobs_share_their_round_trips_under_every_rule(site, proxy):
     assert max(trips) < 800, "Each job would take one or more"
 
 
+@pytest.mark.alone
 def test_slow_jobs_far_from_the_server_take_about_one_round_trip_each(site, proxy):
     dispatch_many(Act.s(str(n), "sleep:0.3") for n in range(200))
     proxy.delay = 0.05
@@ -110,6 +112,7 @@ def server(site, start):
     return server
 
 
+@pytest.mark.alone
 def test_a_worker_needs_a_connection_for_each_child_and_two_more(site, server):
     with psycopg.connect(server.url, autocommit=True) as admin:
         admin.execute("CREATE ROLE shop LOGIN CONNECTION LIMIT 10")

@@ -8,8 +8,9 @@ import pytest
 from kombu import Exchange
 
 from celery_jobs import dispatch, dispatch_many
+from celery_jobs.fleet import Fleet
 from celery_jobs.storage import ClaimRequest
-from celery_jobs.worker import heartbeat, stats
+from celery_jobs.worker import stats
 from celery_jobs.worker.reaper import Reaper
 from tests.support.flows import variant
 from tests.support.shop import Act, plain
@@ -34,8 +35,8 @@ def test_a_solo_worker_is_seen_during_a_long_job(site, monkeypatch):
     dispatch(Act.s("long", "wait:never"))
     site.worker(pool="solo")
     site.started("long")
-    site.jobs.storage.delete_value("worker:w0@x")
-    assert site.until(lambda: heartbeat.workers(site.jobs.storage))[0]["name"] == "w0@x"
+    [first] = site.until(lambda: Fleet(site.jobs.storage).workers)
+    site.until(lambda: Fleet(site.jobs.storage).workers[0].seen_at > first.seen_at + 2)
 
 
 def test_a_lock_that_held_up_all_renewals_takes_no_job_from_a_live_worker(site):
@@ -97,7 +98,7 @@ def test_a_worker_carries_on_in_full_with_a_storage_that_was_replaced(each_stora
     wipe(site, request)
     assert dispatch(Act.s("after", data=2)).get(timeout=30) == 2
     assert site.until(lambda: site.app.control.ping(limit=1, timeout=1))
-    assert site.until(lambda: heartbeat.workers(site.jobs.storage))
+    assert site.until(lambda: Fleet(site.jobs.storage).workers)
     site.until(lambda: site.jobs.storage.members("bindings:events"))
     plain.apply_async(["routed"], exchange=Exchange("events", "topic"), routing_key="mail.new")
     site.ended("routed")

@@ -18,13 +18,14 @@ _HELP = {
     "queue": "The queue.",
     "name": "The job's name; * stands for any text.",
     "error": "The type of the last error, such as TimeoutError.",
-    "search": "Part of the queue, the name or the error's type.",
-    "state": "ready, scheduled, blocked or running.",
+    "search": "Part of an id, a name, a queue, an argument or an error.",
+    "batch": "The id of a batch.",
+    "state": "ready, scheduled, blocked or running; in history, completed, cancelled or expired.",
     "older_than": "An age such as 15m, 2h or 7d.",
     "newer_than": "An age such as 15m, 2h or 7d.",
 }
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
-reveal = click.option("--reveal", is_flag=True, help="Decrypt arguments and error text.")
+reveal = click.option("--reveal", is_flag=True, help="Decrypt arguments, results, logs and errors.")
 yes = click.option("--yes", "-y", is_flag=True, help="Do not ask first.")
 ids = click.argument("ids", nargs=-1, metavar="[ID]...")
 keys = click.option(
@@ -63,12 +64,13 @@ def command(name: str, *options: Callable[[Function], Function]) -> Callable[[Fu
     return register
 
 
-def filters(but: str) -> list[Any]:
+def filters(*but: str) -> list[Any]:
     return [
         click.option(f"--{field.replace('_', '-')}", help=_HELP[field])
         for field in FIELDS
-        if field != but
+        if field not in but
     ]
 
 
 FAILED, WAITING = filters("state"), filters("error")
+RUNNING = filters("state", "error")

@@ -54,3 +54,15 @@ def progress(label: str, total: int | None = None) -> Iterator[Callable[[int], N
     steps = count() if total is None else range(total)
     with click.progressbar(steps, label=label, file=sys.stderr, show_pos=True) as bar:
         yield bar.update
+
+
+@contextmanager
+def counter(label: str) -> Iterator[Callable[[int], object]]:
+    """Show a count on standard error if that is a terminal, and clear it at the end."""
+    if not sys.stderr.isatty():
+        yield int
+        return
+    try:
+        yield lambda number: click.echo(f"\r{label} {number:,}…", err=True, nl=False)
+    finally:
+        click.echo("\r\x1b[K", err=True, nl=False)

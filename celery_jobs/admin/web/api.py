@@ -4,21 +4,26 @@ import json
 import threading
 from collections.abc import Iterator
 from dataclasses import asdict
+from functools import partial
 from itertools import islice
 from typing import Any
 
 from flask import Blueprint, Response, abort
 
 from celery_jobs import parsing
-from celery_jobs.admin import actions, display, overview
-from celery_jobs.admin.selection import FIELDS, Selection
+from celery_jobs.admin import actions, confirmations, display, overview
+from celery_jobs.admin.details import details
+from celery_jobs.admin.plans import Plan
+from celery_jobs.admin.selection import FIELDS, Scan, full_storage
 from celery_jobs.admin.web import metrics
 from celery_jobs.admin.web.requests import flag, jobs, parameters, runtime, selection, window
 from celery_jobs.errors import ConfigurationError, JobNotFound
+from celery_jobs.listing import Listing
 from celery_jobs.target import Target
 
 routes = Blueprint("api", __name__)
 
+ACTIONS = '<any(retry, delete, cancel, "run-now"):action>'
 ROWS = 100
 MAX_WORK_JOBS = 10_000
 MAX_WORK_SECONDS = 300
@@ -30,23 +35,39 @@ _streams = threading.BoundedSemaphore(MAX_STREAMS)
 
 @routes.get("/api/status")
 def status() -> Any:
-    return {"queues": overview.queues(runtime()), "workers": overview.workers(runtime())}
+    listing = Listing(runtime())
+    return {
+        "queues": overview.queues(runtime(), listing),
+        "workers": overview.workers(runtime(), listing),
+    }
 
 
-@routes.get("/api/<any(pending, failed):which>")
+@routes.get("/api/<any(pending, running, failed, history, search):which>")
 def listing(which: str) -> Any:
-    given = parameters(*FIELDS, "offset", "limit", "reveal")
-    chosen, reveal = selection(given), flag(given, "reveal")
-    found = chosen.failed(runtime()) if which == "failed" else chosen.unfinished(runtime())
-    return [display.summary(job, runtime(), reveal) for job in islice(found, *window(given, ROWS))]
+    given = parameters(*FIELDS, *["id"] * (which == "history"), "offset", "limit", "reveal")
+    scan, reveal = Scan(runtime(), selection(given)), flag(given, "reveal")
+    found = islice(filter(None, scan.find(which, given.get("id"))), *window(given, ROWS))
+    rows = [display.summary(job, scan.listing, reveal) for job in found]
+    unread = scan.search and scan.search.unread
+    return rows, {"X-Searched-In-Part": str(unread)} if unread else {}
 
 
 @routes.get("/api/failures")
 def failures() -> Any:
+    scan = Scan(runtime(), selection(parameters("queue", "name", "error", "search")))
+    text = (scan.chosen.search or "").strip().casefold()
     return [
-        group._asdict() | {"latest": overview.instant(group.latest)}
-        for group in selection(parameters("queue", "name", "error", "search")).groups(runtime())
+        group._asdict() | {"latest": display.iso(group.latest), "first": display.iso(group.first)}
+        for group in scan.groups
+        if text in f"{group.queue}\n{group.name}\n{group.error}".casefold()
     ]
+
+
+@routes.get("/api/names")
+def names() -> Any:
+    hours = parsing.integer("hours", parameters("hours").get("hours", 1), 1, 24)
+    since, rows = overview.by_name(runtime(), hours)
+    return {"since": since, "names": rows}
 
 
 @routes.get("/api/batches")
@@ -58,37 +79,39 @@ def batches() -> Any:
 @routes.get("/api/jobs/<path:id>")
 def job(id: str | None = None) -> Any:
     given = parameters("key", "reveal")
-    return display.details(Target.parse(id, given.get("key")), runtime(), flag(given, "reveal"))
+    return details(Target.parse(id, given.get("key")), runtime(), flag(given, "reveal"))
 
 
-@routes.post("/api/<any(retry, delete, cancel):action>/<path:id>")
-def act_on_id(action: str, id: str) -> Any:
-    return _act_on_target(action, id, parameters("key", "alone"))
-
-
-@routes.post("/api/<any(retry, delete, cancel):action>")
-def act(action: str) -> Any:
-    given = parameters(*FIELDS, "key", "all", "alone")
-    chosen = selection(given)
-    if ("key" in given) + bool(chosen) + flag(given, "all") != 1:
-        raise ConfigurationError("Say which jobs in one way: by key, by filters, or with all=1")
-    if "key" in given:
-        return _act_on_target(action, None, given)
-    return apply_to_many(action, chosen, flag(given, "alone"))
-
-
-def _act_on_target(action: str, id: str | None, given: dict[str, str]) -> dict[str, Any]:
-    plan = actions.Plan.make(runtime(), action, Target.parse(id, given.get("key")))
-    counts = {actions.PAST_TENSE[action]: plan.apply(flag(given, "alone"))}
+@routes.post(f"/api/{ACTIONS}")
+@routes.post(f"/api/{ACTIONS}/<path:id>")
+def act(action: str, id: str | None = None) -> Any:
+    choosers = () if id else (*FIELDS, "all", "plan")
+    given = parameters(*choosers, "key", "alone", "terminate", "dry_run")
+    plan, is_dry = _plan(action, id, given), flag(given, "dry_run")
+    apply = partial(
+        plan.apply, runtime(), alone=flag(given, "alone"), stop=flag(given, "terminate")
+    )
+    if is_dry:
+        token = confirmations.save(full_storage(runtime()), plan)
+        return {"plan": token, "jobs": plan.count, "running": plan.running, "names": plan.names}
+    if "plan" in given:
+        return confirmations.once(full_storage(runtime()), given["plan"], apply)
     if plan.note:
-        return {**counts, "keys": [job.key for job in plan.jobs], "note": plan.note}
-    return counts
+        return {**apply(), "keys": [key for page in plan.keys for key in page], "note": plan.note}
+    return apply()
 
 
-def apply_to_many(action: str, chosen: Selection, alone: bool) -> dict[str, int]:
-    if action == "retry":
-        return chosen.retry(runtime(), alone)
-    return chosen.delete(runtime()) if action == "delete" else chosen.cancel(runtime())
+def _plan(action: str, id: str | None, given: dict[str, str]) -> Plan:
+    chosen, is_named = selection(given), bool(id) or "key" in given
+    if is_named + bool(chosen) + flag(given, "all") + ("plan" in given) != 1:
+        raise ConfigurationError(
+            "Say which jobs in one way: by key, by filters, with all=1, or with a plan"
+        )
+    if is_named:
+        return Plan.of_target(runtime(), action, Target.parse(id, given.get("key")))
+    if "plan" in given:
+        return confirmations.load(full_storage(runtime()), given["plan"], action)
+    return Plan.of_selection(Scan(runtime(), chosen), action)
 
 
 @routes.post("/api/<any(pause, resume):action>/<path:queue>")

@@ -22,11 +22,19 @@ _COUNTERS = {
     "claimed": "Times that a worker claimed a job.",
     "waited_seconds": "Time that claimed jobs had been due for.",
 }
+#: For each job name. Each has its figures, with their quantiles.
+_BY_NAME = {
+    "attempts": ("Attempts that ended", {"attempts": ""}),
+    "failure_ratio": ("The share of attempts that failed", {"failure_rate": ""}),
+    "run_seconds": ("How long attempts ran", {"run_median": "0.5", "run_p95": "0.95"}),
+    "wait_seconds": ("How long they had been due", {"wait_median": "0.5", "wait_p95": "0.95"}),
+}
 
 
 class _Collector:
     def __init__(self, runtime: Runtime) -> None:
         self._queues, self._totals = overview.queues(runtime), overview.totals(runtime)
+        _, self._names = overview.by_name(runtime, 1)
 
     def collect(self) -> Iterator[Metric]:
         jobs = GaugeMetricFamily("celery_jobs_jobs", "Stored jobs.", labels=["queue", "state"])
@@ -44,6 +52,19 @@ class _Collector:
             for queue in sorted({*self._totals, *(row["queue"] for row in self._queues)}):
                 counter.add_metric([queue], self._totals.get(queue, {}).get(name, 0))
             yield counter
+        yield from self._by_name()
+
+    def _by_name(self) -> Iterator[Metric]:
+        for name, (text, figures) in _BY_NAME.items():
+            labels = ["name", "quantile"] if len(figures) > 1 else ["name"]
+            gauge = GaugeMetricFamily(
+                f"celery_jobs_recent_{name}", f"{text}, in this hour and the last.", labels=labels
+            )
+            for row in self._names:
+                for figure, quantile in figures.items():
+                    if row[figure] is not None:
+                        gauge.add_metric([row["name"], quantile][: len(labels)], row[figure])
+            yield gauge
 
 
 def render(runtime: Runtime) -> bytes:

@@ -6,8 +6,10 @@
 import asyncio
 import inspect
 import io
+import json
 from collections.abc import Callable
 from contextlib import closing
+from importlib.resources import files
 from itertools import takewhile
 from typing import Any
 from urllib.parse import urlencode
@@ -20,15 +22,15 @@ lazy from django.urls import re_path
 lazy from django.views.decorators.csrf import csrf_exempt
 lazy from starlette.concurrency import run_in_threadpool
 lazy from starlette.requests import Request
-lazy from starlette.responses import JSONResponse
+lazy from starlette.responses import Response
 
-from celery_jobs.admin.web import api, app
+from celery_jobs.admin.web import access, api, app
 from celery_jobs.errors import ConfigurationError
 from celery_jobs.queue import JobQueue
 from celery_jobs.runtime import runtime_of
 
 Authorize = Callable[[Any], Any]
-REFUSAL = {"error": "You may not see the jobs of this site"}
+_REFUSAL = "You may not see the jobs of this site"
 
 
 def _dashboard(jobs: JobQueue, authorize: Authorize) -> flask.Flask:
@@ -43,6 +45,14 @@ def _dashboard(jobs: JobQueue, authorize: Authorize) -> flask.Flask:
 def _allows(answer: object) -> bool:
     """Accept only True, as a redirect to a sign-in page or a coroutine is truthy too."""
     return answer is True
+
+
+def _refusal(path: str) -> tuple[str, str]:
+    """A body and its type: JSON for a program, and a page for a visitor."""
+    if access.is_for_a_program(path):
+        return json.dumps({"error": _REFUSAL}), "application/json"
+    page = files(__package__).joinpath("templates/refused.html").read_text("utf-8")
+    return page, "text/html; charset=utf-8"
 
 
 def _call(web: flask.Flask, environ: dict[str, Any], root: str, rest: str, body: bytes) -> Any:
@@ -67,12 +77,13 @@ def django_urls(jobs: JobQueue, *, authorize: Authorize) -> list[Any]:
 
     def view(request: Any, rest: str) -> Any:
         if not _allows(authorize(request)):
-            return http.JsonResponse(REFUSAL, status=403)
+            body, kind = _refusal(f"/{rest}")
+            return http.HttpResponse(body, kind, 403)
         environ = {**request.META, "wsgi.url_scheme": request.scheme}
         root = request.path.removesuffix(rest)
         chunks, status, headers = _call(web, environ, root, rest, request.body)
         code, fields = int(status[:3]), dict(headers)
-        if not fields.get("Content-Type", "").startswith("text/event-stream"):
+        if "Content-Length" in fields:
             return http.HttpResponse(chunks, status=code, headers=fields)
         # Under ASGI, Django would read a plain iterator to its end before it sent anything.
         stream = one_by_one(chunks) if hasattr(request, "scope") else chunks
@@ -88,7 +99,8 @@ def mount_flask(site: flask.Flask, path: str, jobs: JobQueue, *, authorize: Auth
     def view(rest: str = "") -> Any:
         request = flask.request
         if not _allows(site.ensure_sync(authorize)(request)):
-            return REFUSAL, 403
+            refusal, kind = _refusal(f"/{rest}")
+            return flask.Response(refusal, 403, content_type=kind)
         body = request.get_data() or urlencode(request.form).encode()
         answer = _call(web, request.environ, request.script_root + path, rest, body)
         return flask.Response(*answer)
@@ -115,7 +127,8 @@ def mount_fastapi(site: Any, path: str, jobs: JobQueue, *, authorize: Authorize)
     async def guarded(scope: Any, receive: Any, send: Any) -> None:
         answer = scope["type"] == "http" and await run_in_threadpool(authorize, Request(scope))
         if not _allows(await answer if inspect.isawaitable(answer) else answer):
-            await JSONResponse(REFUSAL, 403)(scope, receive, send)
+            body, kind = _refusal(scope["path"].removeprefix(scope["root_path"]))
+            await Response(body, 403, media_type=kind)(scope, receive, send)
             return
         scope = {**scope, "gone": []}
 

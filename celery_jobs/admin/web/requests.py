@@ -12,7 +12,6 @@ from celery_jobs.runtime import Runtime
 
 MAX_ROWS = 1000
 MAX_OFFSET = 100_000
-_FLAGS = dict.fromkeys(("1", "true", "yes"), True) | dict.fromkeys(("0", "false", "no"), False)
 
 
 def runtime() -> Runtime:
@@ -45,10 +44,13 @@ def selection(given: dict[str, str]) -> Selection:
     return Selection.parse(**{name: given.get(name) for name in FIELDS})
 
 
+def filled(*known: str) -> dict[str, str]:
+    """The parameters without the empty ones, which a form sends too."""
+    return {name: text for name, text in parameters(*known).items() if text.strip()}
+
+
 def flag(given: dict[str, str], name: str) -> bool:
-    if (value := _FLAGS.get(given.get(name, "0").strip().lower())) is None:
-        raise ConfigurationError(f"{name} is {given[name]!r}; use 1 or 0")
-    return value
+    return parsing.flag(name, given.get(name, "0"))
 
 
 def window(given: dict[str, Any], rows: int) -> tuple[int, int]:

@@ -18,6 +18,7 @@ def listen(runtime: Runtime, host: str, port: int, token: str) -> tuple[Any, str
             host=host,
             port=port,
             threads=api.MAX_STREAMS + 8,
+            clear_untrusted_proxy_headers=False,  # Only `access` reads them.
             max_request_body_size=app.MAX_REQUEST_BYTES,
         )
     except (OSError, ValueError) as error:

@@ -136,8 +136,35 @@ BEGIN
     END LOOP;
 END $$;
 
--- `done` are the completed jobs. `rest` has the other `outcomes`, and the `values` and `jobs` to store
--- with any of them. The `owner` of those is an outcome's `number`, or a position in `done`.
+-- A sequence counts history's blocks, so that writers need no lock. This runs as its owner, because
+-- a role that has been granted the tables has not been granted the sequence.
+CREATE FUNCTION {schema}.take_blocks(wanted bigint) RETURNS bigint[]
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog AS $$
+BEGIN
+    RETURN ARRAY(SELECT nextval('{schema}.history_blocks') FROM generate_series(1, wanted));
+END $$;
+
+-- It deletes the entries that the new ones push beyond `room` blocks.
+CREATE FUNCTION {schema}.add_history(entries jsonb, room bigint, bodies bytea) RETURNS void
+LANGUAGE plpgsql {index_scans_only} AS $$
+DECLARE
+    clock float8 := date_part('epoch', clock_timestamp());
+    taken bigint[];
+BEGIN
+    taken := {schema}.take_blocks(sum(blocks)) FROM jsonb_to_recordset(entries) AS entry (blocks integer);
+    INSERT INTO {schema}.history (position, blocks, stored_at, id, data)
+    SELECT taken[sum(blocks) OVER (ROWS UNBOUNDED PRECEDING) - blocks + 1], blocks, clock, id,
+           substring(bodies FROM start FOR size)
+    FROM jsonb_to_recordset(entries) AS entry (id text, blocks integer, start integer, size integer);
+    DELETE FROM {schema}.history WHERE ctid = ANY (ARRAY(
+        SELECT ctid FROM {schema}.history
+        WHERE position >= taken[1] - room AND position <= taken[cardinality(taken)] - room
+        FOR UPDATE SKIP LOCKED
+    ));
+END $$;
+
+-- `done` are the completed jobs. `rest` has the other `outcomes`, and the `values`, `jobs` and `history`
+-- to store with any of them. The `owner` of those is an outcome's `number`, or a position in `done`.
 -- Its callers have set `index_scans_only`.
 -- An application's transaction may hold a row for long, and the worker has other jobs to end.
 CREATE FUNCTION {schema}.finish(done bigint[], done_tokens text[], rest jsonb, bodies bytea)
@@ -212,10 +239,13 @@ BEGIN
         SELECT rest || jsonb_object_agg(part, (
             SELECT coalesce(jsonb_agg(item), '[]') FROM jsonb_array_elements(rest->part) AS item
             WHERE (item->'owner')::bigint = ANY (owners)
-        )) INTO rest FROM unnest(ARRAY['values', 'jobs']) AS part;
+        )) INTO rest FROM unnest(ARRAY['values', 'jobs', 'history']) AS part;
     END IF;
     IF rest ? 'values' THEN
         PERFORM {schema}.write_values(rest->'values', bodies);
+    END IF;
+    IF rest->'history' <> '[]' THEN
+        PERFORM {schema}.add_history(rest->'history', (rest->'room')::bigint, bodies);
     END IF;
     IF rest ? 'jobs' THEN
         PERFORM {schema}.push_jobs(rest->'jobs', bodies, rest->'has_rare_jobs' = 'true', coalesce(rest->>'queues', ''));

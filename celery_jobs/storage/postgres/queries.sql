@@ -49,6 +49,9 @@ SELECT {record} FROM set_config('synchronous_commit', 'off', TRUE),
     $limit, $lease, $reap, $min_priority, $max_bytes, $token
 )
 
+-- name: add_history
+SELECT {schema}.add_history($history, $room, $bodies)
+
 -- name: renew
 SELECT key, token FROM {schema}.renew($keys, string_to_array($tokens, ','), $lease, $started)
 

@@ -14,14 +14,26 @@ import msgspec
 from celery_jobs.errors import StorageRefused
 from celery_jobs.storage.counters import Take
 from celery_jobs.storage.full import CONTROL_TOPIC
-from celery_jobs.storage.records import Change, Claim, NewJob, Outcome, Record, Value
+from celery_jobs.storage.records import (
+    BLOCK_BYTES,
+    Change,
+    Claim,
+    HistoryEntry,
+    NewJob,
+    Outcome,
+    Record,
+    Value,
+)
 from celery_jobs.storage.sql import queries
 from celery_jobs.storage.sql.values import EXPIRED_PER_WRITE
 
 #: PostgreSQL hangs up on a request of 1 GiB, which would look like an outage.
 MAX_REQUEST_BYTES = 1_000_000_000
 #: SQLite is told which index to use for each of these. Here they are all the one table.
-_VIEWS = "jobs jobs_by_id wait_queue_jobs failed_jobs grouped_jobs prunable_jobs cancelled_jobs"
+_VIEWS = (
+    "jobs jobs_by_id wait_queue_jobs failed_jobs grouped_jobs prunable_jobs cancelled_jobs due_jobs"
+)
+_TABLES = ("members", "paused", "job_state", "history", "schema_version")
 
 
 class _Placeholders(dict[str, str]):
@@ -35,7 +47,7 @@ def load(schema: str) -> dict[str, str]:
         **queries.load(__package__, "fragments.sql", schema=schema),
         **queries.record_columns(empty_bytes="''::bytea"),
         **dict.fromkeys(_VIEWS.split(), f"{schema}.jobs"),
-        **{t: f"{schema}.{t}" for t in ("members", "paused", "job_state", "schema_version")},
+        **{t: f"{schema}.{t}" for t in _TABLES},
         "schema": schema,
         "values": f"{schema}.vals",
         "messages": f"{schema}.notices",
@@ -72,6 +84,10 @@ def parameters(name: str, values: dict[str, Any]) -> dict[str, Any]:
             "results": results,
             "bodies": bodies.joined(),
         }
+    if name == "add_history":
+        bodies = _Bodies()
+        added = _history([(entry, 0) for entry in values["entries"]], bodies)
+        return {**added, "history": _json(added["history"]), "bodies": bodies.joined()}
     if name == "renew":
         return values | _claims(values["claims"])
     if name == "apply_change":
@@ -136,6 +152,14 @@ class _Value(msgspec.Struct, omit_defaults=True, gc=False):
     size: int | None = None
 
 
+class _Entry(msgspec.Struct, gc=False):
+    id: str
+    blocks: int
+    start: int
+    size: int
+    owner: int
+
+
 def _json(rows: object) -> str:
     return msgspec.json.encode(rows).decode()
 
@@ -179,6 +203,7 @@ def _finish(outcomes: Sequence[Outcome], bodies: _Bodies) -> dict[str, Any]:
     values: list[_Value] = []
     jobs: list[NewJob] = []
     owners: list[int] = []
+    entries: list[tuple[HistoryEntry, int]] = []
     for outcome in outcomes:
         if outcome.action == "complete":
             completed.append(outcome.claim)
@@ -188,12 +213,24 @@ def _finish(outcomes: Sequence[Outcome], bodies: _Bodies) -> dict[str, Any]:
             others.append(_outcome(outcome, number, bodies))
         for value in outcome.values:
             values.append(_value(value, bodies, number))
+        if outcome.entry:
+            entries.append((outcome.entry, number))
         if outcome.follow_ups:
             jobs += outcome.follow_ups
             owners += [number] * len(outcome.follow_ups)
     parts = {"outcomes": others, "values": values, **_push(jobs, bodies, owners)}
     rest = {name: part for name, part in parts.items() if part}
+    rest |= _history(entries, bodies) if entries else {}
     return {**_claims(completed), "rest": rest | {"count": len(outcomes)} if rest else None}
+
+
+def _history(entries: Sequence[tuple[HistoryEntry, int]], bodies: _Bodies) -> dict[str, Any]:
+    """Each entry comes with its owner."""
+    rows = [
+        _Entry(entry.id, entry.blocks, bodies.add(entry.data), len(entry.data), owner)
+        for entry, owner in entries
+    ]
+    return {"history": rows, "room": entries[-1][0].room // BLOCK_BYTES}
 
 
 def _outcome(outcome: Outcome, number: int, bodies: _Bodies) -> dict[str, Any]:

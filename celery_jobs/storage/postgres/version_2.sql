@@ -27,6 +27,16 @@ CREATE TABLE {schema}.job_state (
     PRIMARY KEY (key, name)
 );
 
+CREATE TABLE {schema}.history (
+    position bigint PRIMARY KEY,
+    blocks integer NOT NULL,
+    stored_at float8 NOT NULL,
+    id text COLLATE "C" NOT NULL,
+    data bytea NOT NULL
+);
+CREATE INDEX history_id ON {schema}.history (id);
+CREATE SEQUENCE {schema}.history_blocks;
+
 -- Whoever may use the jobs may use the new tables.
 DO $$
 DECLARE
@@ -37,7 +47,7 @@ BEGIN
         FROM pg_class, aclexplode(relacl) WHERE oid = '{schema}.jobs'::regclass
     LOOP
         EXECUTE format(
-            'GRANT %s ON {schema}.leases, {schema}.job_state TO %s',
+            'GRANT %s ON {schema}.leases, {schema}.job_state, {schema}.history TO %s',
             granted.privilege_type, granted.role
         );
     END LOOP;

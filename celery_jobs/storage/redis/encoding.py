@@ -14,6 +14,7 @@ from celery_jobs.storage.records import (
     MAX_PRIORITY,
     Change,
     Claim,
+    HistoryEntry,
     NewJob,
     Outcome,
     Record,
@@ -96,6 +97,14 @@ class Payload:
             if outcome.action != "complete" or outcome.follow_ups or outcome.values:
                 details[len(keys)] = self._outcome(outcome)
         return {"keys": keys, "tokens": tokens, "details": details}
+
+    def history(self, entries: Sequence[HistoryEntry], room_blocks: int) -> dict[str, Any]:
+        return {
+            "ids": [entry.id for entry in entries],
+            "blocks": [entry.blocks for entry in entries],
+            "data": [self.blob(entry.data) for entry in entries],
+            "room": room_blocks,
+        }
 
     def values(self, values: Sequence[Value]) -> list[dict[str, Any]]:
         return [self._value(value) for value in values]

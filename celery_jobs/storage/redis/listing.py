@@ -31,11 +31,7 @@ class RedisListing(RedisBase):
     def find(self, ids: Sequence[str]) -> list[Record]:
         distinct, found = list(set(ids)), []
         for start in range(0, len(distinct), STEP_ROWS):
-            jobs, tokens = self._send("find", distinct[start : start + STEP_ROWS])
-            found += [
-                to_record(fields, None, b"", token and token.decode())
-                for fields, token in zip(jobs, tokens, strict=True)
-            ]
+            found += _without_bodies(*self._send("find", distinct[start : start + STEP_ROWS]))
         return sorted(found, key=attrgetter("key"))
 
     def fetch(self, keys: list[int]) -> list[Record]:
@@ -51,7 +47,7 @@ class RedisListing(RedisBase):
         queues = self.queues() if queue is None else [queue]
         streams: list[Any] = [stream(f"{s}:{q}") for s in states if s != "running" for q in queues]
         if "running" in states:
-            running = [(job.key, 0, job.priority) for job in self._running() if job.queue in queues]
+            running = [(job.key, 0, job.priority) for job in self.claimed() if job.queue in queues]
             streams.append(sorted(running, key=lambda row: (-row[2], row[0])))
         return list_pending(streams, states, self.fetch)
 
@@ -91,8 +87,8 @@ class RedisListing(RedisBase):
             yield from page
             cursor = f"({page[-1][0].decode()}"
 
-    def _running(self) -> list[Record]:
-        return [to_record(text, None, b"", "?") for text in self._run("running")]
+    def claimed(self) -> list[Record]:
+        return _without_bodies(*self._run("claimed"))
 
     def queues(self) -> list[str]:
         return sorted(self._set("queues"))
@@ -102,11 +98,11 @@ class RedisListing(RedisBase):
 
     def queue_counts(self) -> list[QueueCount]:
         running = defaultdict(list)
-        for job in self._running():
+        for job in self.claimed():
             running[job.queue].append(job)
         return [
-            QueueCount(queue.decode(), state.decode(), jobs, float(since))
-            for queue, state, jobs, since in self._run("queue_counts")
+            QueueCount(queue.decode(), state.decode(), jobs, float(since), overdue)
+            for queue, state, jobs, since, overdue in self._run("queue_counts", steps=STEP_ROWS)
         ] + [
             QueueCount(queue, "running", len(jobs), min(jobs).available_at)
             for queue, jobs in running.items()
@@ -114,6 +110,15 @@ class RedisListing(RedisBase):
 
     def failure_groups(self) -> list[FailureGroup]:
         return [
-            FailureGroup._make([*group.decode().split("\0"), jobs, float(last[:-KEY_DIGITS])])
-            for group, jobs, last in self._run("failure_groups")
+            FailureGroup._make(
+                [*group.decode().split("\0"), jobs, *(float(one[:-KEY_DIGITS]) for one in ends)]
+            )
+            for group, jobs, *ends in self._run("failure_groups")
         ]
+
+
+def _without_bodies(jobs: list[bytes], tokens: list[bytes | None]) -> list[Record]:
+    return [
+        to_record(fields, None, b"", token.decode() if token else None)
+        for fields, token in zip(jobs, tokens, strict=True)
+    ]

@@ -38,6 +38,7 @@ from celery_jobs.storage.redis.encoding import (
     to_record,
     to_records,
 )
+from celery_jobs.storage.redis.history import RedisHistory
 from celery_jobs.storage.redis.listing import RedisListing
 from celery_jobs.storage.redis.values import RedisValues
 
@@ -49,7 +50,7 @@ SCAN_KEYS = 5000
 LARGE_BYTES = 100_000
 
 
-class RedisStorage(RedisListing, RedisValues):
+class RedisStorage(RedisHistory, RedisListing, RedisValues):
     drops_results = True
 
     def push(self, jobs: Sequence[NewJob]) -> None:
@@ -102,6 +103,9 @@ class RedisStorage(RedisListing, RedisValues):
 
     def _ended(self, payload: Payload, outcomes: Sequence[Outcome]) -> dict[str, Any]:
         ended = payload.outcomes(outcomes)
+        if entries := {n: one.entry for n, one in enumerate(outcomes, 1) if one.entry}:
+            history = self._history(payload, list(entries.values()))
+            ended["history"] = history | {"owners": list(entries)}
         if payload.has_results and (limits := self._result_limits()):
             ended["limits"] = limits
         return ended
@@ -143,9 +147,13 @@ class RedisStorage(RedisListing, RedisValues):
         wait = self._send("next_due", list(queues))
         return None if wait is None else max(0.0, float(wait))
 
-    def cancel(self, keys: Sequence[int]) -> None:
-        request = {"keys": list(map(str, keys)), "control_topic": CONTROL_TOPIC}
-        self._send("cancel", request, replicated=True)
+    def cancel(self, keys: Sequence[int]) -> list[Claim]:
+        request = {"keys": list(map(str, set(keys))), "control_topic": CONTROL_TOPIC}
+        marked = self._send("cancel", request, replicated=True)
+        return [Claim(int(key), token.decode()) for key, token in marked]
+
+    def make_due(self, keys: Sequence[int]) -> int:
+        return int(self._send("make_due", list(map(str, keys)), replicated=True))
 
     def purge(self, queue: str) -> int:
         asked = {"queue": queue, "before": self._run("clock").decode(), "limit": STEP_ROWS}

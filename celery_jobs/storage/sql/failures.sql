@@ -17,8 +17,8 @@ WHERE id = $id AND state || '' = 'failed' AND queue = coalesce($queue, queue)
 ORDER BY failed_at DESC, key DESC
 
 -- name: failure_groups
-SELECT queue, name, error, count(*), max(failed_at) FROM {grouped_jobs} WHERE state = 'failed'
-GROUP BY queue, name, error
+SELECT queue, name, error, count(*), max(failed_at), min(failed_at) FROM {grouped_jobs}
+WHERE state = 'failed' GROUP BY queue, name, error
 
 -- name: flush_some
 DELETE FROM {jobs} WHERE failed_at IS NOT NULL AND {row} {among} (

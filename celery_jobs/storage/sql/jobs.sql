@@ -43,6 +43,14 @@ SET cancelled = TRUE, state = CASE WHEN token IS NULL THEN 'ready' ELSE state EN
 WHERE key = $key AND state <> 'failed' {by_key}
 RETURNING {cancel_topic}
 
+-- name: make_due
+UPDATE {jobs} SET state = 'ready', deadline = NULL, available_at = $now
+WHERE key = $key AND state || '' = 'scheduled' {by_key}
+RETURNING {cancel_topic}
+
+-- name: claimed
+SELECT {record_without_body} FROM {jobs} WHERE state = 'running'
+
 -- name: purge_some
 DELETE FROM {jobs} WHERE token IS NULL AND {row} {among} (
     SELECT {row} FROM {jobs}
@@ -81,6 +89,7 @@ WITH RECURSIVE {names_of_queues}, levels (state, queue, priority) AS (
     SELECT state, queue, min((
         SELECT key FROM {jobs} AS j
         WHERE j.state = levels.state AND j.queue = levels.queue AND j.priority <= levels.priority
+          AND (j.state = 'running' OR NOT cancelled)
         ORDER BY priority DESC, key LIMIT 1
     )) FROM levels WHERE priority IS NOT NULL GROUP BY state, queue
 )
@@ -89,7 +98,17 @@ SELECT queue, state,
        - CASE WHEN state = 'ready' THEN (
            SELECT count(*) FROM {cancelled_jobs} WHERE cancelled AND state = 'ready' AND queue = oldest.queue
        ) ELSE 0 END,
-       (SELECT available_at FROM {jobs} WHERE key = oldest.key {by_key})
+       CASE WHEN state = 'scheduled' THEN (
+           SELECT deadline FROM {due_jobs}
+           WHERE token IS NULL AND deadline IS NOT NULL AND queue = oldest.queue
+             AND state || '' = 'scheduled'
+           ORDER BY deadline LIMIT 1
+       ) ELSE (SELECT available_at FROM {jobs} WHERE key = oldest.key {by_key}) END,
+       CASE WHEN state = 'scheduled' THEN (
+           SELECT count(*) FROM {due_jobs}
+           WHERE token IS NULL AND deadline <= $now AND queue = oldest.queue
+             AND state || '' = 'scheduled'
+       ) ELSE 0 END
 FROM oldest ORDER BY state, queue
 
 -- name: rewrite

@@ -40,7 +40,8 @@ def load(package: str, *filenames: str, **names: object) -> dict[str, str]:
 def load_shared(**names: object) -> dict[str, str]:
     """The statements that every SQL storage runs."""
     names |= load(__package__, "fragments.sql", **names)
-    return load(__package__, "jobs.sql", "failures.sql", "values.sql", "wait_queues.sql", **names)
+    filenames = "jobs.sql", "failures.sql", "history.sql", "values.sql", "wait_queues.sql"
+    return load(__package__, *filenames, **names)
 
 
 def record_columns(empty_bytes: str) -> dict[str, str]:

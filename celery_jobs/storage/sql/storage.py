@@ -25,14 +25,14 @@ from celery_jobs.storage.records import (
     State,
     Wake,
 )
-from celery_jobs.storage.sql.queries import to_record
+from celery_jobs.storage.sql.history import SQLHistory
+from celery_jobs.storage.sql.queries import Statement, to_record
 from celery_jobs.storage.sql.retention import FORGET_USAGE, prune
-from celery_jobs.storage.sql.values import SQLValues
 
 BACKFILL_ROWS = 5000
 
 
-class SQLStorage(SQLValues):
+class SQLStorage(SQLHistory):
     """Each dialect has its own form of these statements: push, wake and backfill."""
 
     def check(self) -> None:
@@ -149,8 +149,19 @@ class SQLStorage(SQLValues):
     def find(self, ids: Sequence[str]) -> list[Record]:
         return list(map(to_record, self._read("find", ids=list(ids))))
 
-    def cancel(self, keys: Sequence[int]) -> None:
-        self._write([("cancel", {"key": key}) for key in sorted(keys)], durable=True)
+    def claimed(self) -> list[Record]:
+        return list(map(to_record, self._read("claimed")))
+
+    def cancel(self, keys: Sequence[int]) -> list[Claim]:
+        keys = sorted(set(keys))
+        statements: list[Statement] = [("cancel", {"key": key}) for key in keys]
+        *results, held = self._write([*statements, ("held", {"keys": keys})], durable=True)
+        marked = {key for key, result in zip(keys, results, strict=True) if result.changed}
+        return [Claim(key, token or "") for key, token, *_ in held.rows if key in marked]
+
+    def make_due(self, keys: Sequence[int]) -> int:
+        results = self._write([("make_due", {"key": key}) for key in sorted(keys)], durable=True)
+        return sum(result.changed for result in results)
 
     def purge(self, queue: str) -> int:
         [cancelled] = self._write([("cancel_jobs_with_locks", {"queue": queue})], notify=[queue])

@@ -32,6 +32,15 @@ INSERT OR REPLACE INTO celery_jobs_state (key, name, data)
 SELECT key, $name, $data FROM celery_jobs WHERE key = $key AND token = $token
 RETURNING key
 
+-- name: end_of_history
+SELECT coalesce((SELECT position + blocks FROM {history} ORDER BY position DESC LIMIT 1), 0)
+
+-- name: add_entry
+INSERT INTO {history} (position, blocks, stored_at, id, data) VALUES (?, ?, ?, ?, ?)
+
+-- name: displace_history
+DELETE FROM {history} WHERE position >= ? AND position < ?
+
 -- name: lock_usage
 -- A write has the whole file to itself already.
 SELECT 1

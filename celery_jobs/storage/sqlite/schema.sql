@@ -92,6 +92,15 @@ CREATE TABLE celery_jobs_state (
     PRIMARY KEY (key, name)
 );
 
+CREATE TABLE celery_jobs_history (
+    position INTEGER PRIMARY KEY,
+    blocks INTEGER NOT NULL,
+    stored_at REAL NOT NULL,
+    id TEXT NOT NULL,
+    data BLOB NOT NULL
+);
+CREATE INDEX celery_jobs_history_id ON celery_jobs_history (id);
+
 -- Triggers, because they also cover the processes that know only schema 1.
 CREATE TRIGGER celery_jobs_deleted AFTER DELETE ON celery_jobs
 WHEN old.key > (SELECT retired_key FROM celery_jobs_schema)

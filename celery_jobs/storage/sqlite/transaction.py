@@ -14,10 +14,12 @@ from celery_jobs.storage.base import interleave_lazily, new_token
 from celery_jobs.storage.full import CONTROL_TOPIC
 from celery_jobs.storage.paging import STEP_ROWS
 from celery_jobs.storage.records import (
+    BLOCK_BYTES,
     CLAIM_BYTES,
     Claim,
     ClaimRequest,
     ClaimState,
+    HistoryEntry,
     NewJob,
     Outcome,
     Record,
@@ -39,11 +41,12 @@ _INDEXES = {
     "grouped_jobs": "groups",
     "prunable_jobs": "prunable",
     "cancelled_jobs": "cancelled",
+    "due_jobs": "due",
 }
 _NAMES: dict[str, object] = {
     **queries.record_columns(empty_bytes="x''"),
     **{name: f"celery_jobs INDEXED BY celery_jobs_{index}" for name, index in _INDEXES.items()},
-    **{name: f"celery_jobs_{name}" for name in ("values", "members", "paused")},
+    **{name: f"celery_jobs_{name}" for name in ("values", "members", "paused", "history")},
     "jobs": "celery_jobs",
     "job_state": "celery_jobs_state",
     "messages": "celery_jobs_notices",
@@ -68,8 +71,8 @@ SQL = queries.load_shared(**_NAMES) | queries.load(
     __package__, "queries.sql", "transitions.sql", **_NAMES
 )
 #: The statements that return the topics to notify.
-_NOTIFYING = frozenset({"release", "requeue", "cancel", "wake", "reap"})
-_OPERATIONS = frozenset({"push", "backfill"})
+_NOTIFYING = frozenset({"release", "requeue", "cancel", "make_due", "wake", "reap"})
+_OPERATIONS = frozenset({"push", "backfill", "add_history"})
 #: The parameters that are lists, which statements read with `json_each`.
 _LISTS = frozenset({"keys", "names", "ids", "queues"})
 
@@ -80,10 +83,13 @@ class Transaction:
         self._db, self._topics, self.now = connection, topics, time.time()
 
     def rows(self, name: str, values: dict[str, Any]) -> list[Any]:
+        return self._db.execute(SQL[name], self._bound(values)).fetchall()
+
+    def _bound(self, values: dict[str, Any]) -> dict[str, Any]:
         values = {**values, "now": self.now}
         for parameter in _LISTS.intersection(values):
             values[parameter] = json.dumps(values[parameter])
-        return self._db.execute(SQL[name], values).fetchall()
+        return values
 
     def run(self, name: str, values: dict[str, Any]) -> Written:
         if name in _OPERATIONS:
@@ -91,7 +97,7 @@ class Transaction:
             return Written(0, [])
         cursor = self._db.cursor()
         rows = with_cleanup(
-            lambda: cursor.execute(SQL[name], {**values, "now": self.now}).fetchall(), cursor.close
+            lambda: cursor.execute(SQL[name], self._bound(values)).fetchall(), cursor.close
         )
         if name in _NOTIFYING:
             self._topics.update([topic for (topic,) in rows])
@@ -116,7 +122,9 @@ class Transaction:
             self.wake(wake)
 
     def finish(self, outcomes: Sequence[Outcome]) -> None:
-        if held := [outcome for outcome in outcomes if outcome.follow_ups or outcome.values]:
+        if held := [
+            outcome for outcome in outcomes if outcome.entry or outcome.follow_ups or outcome.values
+        ]:
             held = list(self._whose_claim_holds(held))
         completed = defaultdict(list)
         for outcome in outcomes:
@@ -130,6 +138,17 @@ class Transaction:
             self.write_values([value for outcome in held for value in outcome.values])
             if follow_ups := [job for outcome in held for job in outcome.follow_ups]:
                 self.push(follow_ups)
+            if entries := [outcome.entry for outcome in held if outcome.entry]:
+                self.add_history(entries)
+
+    def add_history(self, entries: Sequence[HistoryEntry]) -> None:
+        [(start,)] = self._db.execute(SQL["end_of_history"]).fetchall()
+        rows, end, room = [], start, entries[-1].room // BLOCK_BYTES
+        for entry in entries:
+            rows.append((end, blocks := entry.blocks, self.now, entry.id, entry.data))
+            end += blocks
+        self._db.executemany(SQL["add_entry"], rows)
+        self._db.execute(SQL["displace_history"], (start - room, end - room))
 
     def _keep(self, outcome: Outcome) -> None:
         """Apply an outcome that leaves its job in the storage."""
@@ -140,10 +159,11 @@ class Transaction:
             self.run("add_failure_usage", values)
 
     def _whose_claim_holds(self, outcomes: Sequence[Outcome]) -> Iterator[Outcome]:
-        held = self.held([outcome.claim for outcome in outcomes])
+        rows = self.rows("held", {"keys": [outcome.claim.key for outcome in outcomes]})
+        held = {(key, token) for key, token, _, _ in rows}
         for outcome in outcomes:
             if outcome.claim in held:
-                del held[outcome.claim]
+                held.remove(outcome.claim)
                 yield outcome
 
     def held(self, claims: Sequence[Claim]) -> dict[Claim, ClaimState]:

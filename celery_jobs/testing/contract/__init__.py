@@ -5,6 +5,7 @@ import pytest
 from celery_jobs.storage import FullStorage, Storage
 from celery_jobs.testing.contract.core import CoreContract
 from celery_jobs.testing.contract.counters import CounterContract
+from celery_jobs.testing.contract.history import HistoryContract
 from celery_jobs.testing.contract.listings import ListingContract
 from celery_jobs.testing.contract.maintenance import MaintenanceContract
 from celery_jobs.testing.contract.outcomes import OutcomeContract
@@ -14,7 +15,12 @@ __all__ = ["CoreContract", "FullContract", "StorageContract"]
 
 
 class FullContract(
-    ListingContract, OutcomeContract, TransactionContract, CounterContract, MaintenanceContract
+    ListingContract,
+    OutcomeContract,
+    TransactionContract,
+    CounterContract,
+    MaintenanceContract,
+    HistoryContract,
 ):
     """What a `FullStorage` must do besides `CoreContract`."""
 

@@ -143,9 +143,38 @@ class TransactionContract:
         assert queue_counts["q", "ready"].since == stored(storage, "oldest").available_at
         assert ids(storage.pending(states=["running", "scheduled"])) == ["running", "later"]
         assert sorted(storage.failure_groups()) == [
-            ("q", "other", "Oops", 1, stored(storage, "3").failed_at),
-            ("q", "task", "Oops", 2, stored(storage, "2").failed_at),
+            ("q", "other", "Oops", 1, *[stored(storage, "3").failed_at] * 2),
+            ("q", "task", "Oops", 2, *(stored(storage, id).failed_at for id in "21")),
         ]
+
+    def test_queue_counts_know_what_is_overdue_or_cancelled(self, storage: FullStorage) -> None:
+        storage.push([job("later", delay=60), job("cancelled"), job("due", delay=0.001)])
+        time.sleep(0.01)
+        storage.push([job("ready")])
+        storage.cancel([stored(storage, "cancelled").key])
+        ready, scheduled = sorted(storage.queue_counts())
+        assert ready[1:] == ("ready", 1, stored(storage, "ready").available_at, 0)
+        assert (scheduled.state, scheduled.jobs, scheduled.overdue) == ("scheduled", 2, 1)
+        assert abs(scheduled.since - stored(storage, "due").available_at) < 1e-5
+
+    def test_cancel_says_which_jobs_it_marked_and_who_holds_them(
+        self, storage: FullStorage
+    ) -> None:
+        fail(storage, job("failed"))
+        storage.push([job("held"), job("waiting")])
+        [held] = claim(storage, 1)
+        assert storage.claimed() == [held._replace(message=b"")]
+        keys = [stored(storage, id).key for id in ("failed", "held", "waiting")]
+        assert sorted(storage.cancel([*keys, 10**6])) == [held.claim, (keys[2], "")]
+
+    def test_make_due_changes_only_scheduled_jobs(self, storage: FullStorage) -> None:
+        fail(storage, job("failed"))
+        storage.push([job("later", delay=60), job("other", delay=60), job("ready")])
+        assert (
+            storage.make_due([stored(storage, id).key for id in ("failed", "later", "ready")]) == 1
+        )
+        assert ids(claim(storage)) == ["later", "ready"]
+        assert storage.make_due([stored(storage, "later").key]) == 0
 
     def test_delete_spares_a_job_that_was_retried_or_only_shares_the_id(
         self, storage: FullStorage

@@ -98,7 +98,7 @@ class Child(Budget):
         self._fetcher.budget, self._fetcher.on_empty = self, runtime.event_publisher.queue_empty
         self._poller.watch, relay.queues = lambda: relay, lambda: self._fetcher.queues
         self._quarantine = Quarantine(consumer.pool.quarantine_lock)
-        self._completer = Completer(runtime, claims, self._quarantine)
+        self._completer = Completer(runtime, claims, consumer.hostname, self._quarantine)
         self._in_place = InPlace(consumer.hostname, consumer)
         self._ahead = ReadAhead(runtime, claims, self._completer, slots, self._in_place, exit)
         self._jobs_left = consumer.pool.options.get("maxtasksperchild") or math.inf

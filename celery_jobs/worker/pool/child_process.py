@@ -17,6 +17,7 @@ from celery.exceptions import TimeLimitExceeded, WorkerLostError
 
 from celery_jobs.execution.attempt import Cause
 from celery_jobs.execution.executor import stopped
+from celery_jobs.fleet import StartedJob
 from celery_jobs.runtime import Runtime
 from celery_jobs.storage import Claim, Outcome, require_full
 from celery_jobs.worker.claims import Claims, has_rules
@@ -118,6 +119,15 @@ class ChildProcess:
                 started = self._slots.entries(MEMBER, RUNNING, AWAITING, ENDED, FINISHED)
                 return [entry.claim for entry in started]
         return []
+
+    def started_jobs(self) -> list[StartedJob]:
+        """Those whose code is running. Any thread may call it."""
+        running = {entry.slot: entry for entry in self._slots.entries(RUNNING, AWAITING)}
+        return [StartedJob(*entry.claim, entry.since) for entry in running.values()] + [
+            StartedJob(*member.claim, running[member.leader].since, True)
+            for member in self._slots.entries(MEMBER)
+            if member.leader in running
+        ]
 
     # While it lives
 

@@ -23,6 +23,7 @@ from celery_jobs.worker import shutdown
 from celery_jobs.worker.claims import Claims
 from celery_jobs.worker.completer import Completer
 from celery_jobs.worker.fetcher import Budget
+from celery_jobs.worker.heartbeat import Started
 from celery_jobs.worker.leases import RETRY_SECONDS
 from celery_jobs.worker.poller import Poller
 from celery_jobs.worker.pool import slow_jobs
@@ -52,7 +53,6 @@ class Pool(BasePool):  # type: ignore[misc]
         self._runtime = runtime = runtime_of(self.app)
         self._claims = Claims(runtime.lasting_storage, runtime.settings)
         require_full(runtime.lasting_storage, "celery_jobs:Pool").share_connections()
-        self._completer = Completer(runtime, self._claims)
         self._autoscaling = Autoscaling(self._claims)
         self.quarantine_lock = tempfile.TemporaryFile()  # noqa: SIM115
         self.next_tick = 0.0
@@ -77,6 +77,7 @@ class Pool(BasePool):  # type: ignore[misc]
         """The main process claims nothing. Its fetcher only knows the queues."""
         self._consumer, consumer.fetcher.budget = consumer, Budget()
         self._poller = poller
+        self._completer = Completer(self._runtime, self._claims, consumer.hostname)
         poller.sources.insert(0, self)  # The children are woken before anything else is done.
         poller.on_command = self._catch_up
         self._renewer.start(0.0)
@@ -91,6 +92,10 @@ class Pool(BasePool):  # type: ignore[misc]
             except QueueUnavailable:
                 return RETRY_SECONDS
         return claims.leases.seconds / 4
+
+    def started(self) -> Started:
+        """For the heartbeat's thread."""
+        return Started([job for child in list(self._children) for job in child.started_jobs()], [])
 
     # Supervision
 

@@ -4,7 +4,7 @@ if request.when_full then allow_when_full() end
 return reply(push(request.jobs))
 
 -- name: finish_and_claim
--- uses: lists claims push values finish candidates
+-- uses: lists claims push values history finish candidates
 -- A large message is left out: passing it through Lua takes four times as long as a plain read.
 allow_when_full()
 local dropped, listeners = finish(request.ended), call('EXISTS', P .. 'value:' .. request.listeners)
@@ -73,14 +73,28 @@ end
 return #call('ZRANGEBYSCORE', P .. 'running', '-inf', '(' .. at(0), 'LIMIT', 0, 1) > 0 and at(0)
 
 -- name: reap
--- uses: lists claims push values finish
+-- uses: lists claims push values history finish
 allow_when_full()
 return reply(reap(math.min(request.instant or now, now), request.limit))
 
 -- name: cancel
 -- uses: lists remove
-cancel(request.keys)
-return reply(1)
+return reply(cancel(request.keys))
+
+-- name: make_due
+-- uses: lists
+allow_when_full()
+local changed = 0
+for _, key in ipairs(request) do
+  local job = load(key)
+  if job and job.state == 'scheduled' and call('HEXISTS', P .. 'tokens', key) == 0 then
+    leave(job)
+    job.available_at = at(0)
+    enter(job, 'ready')
+    changed = changed + 1
+  end
+end
+return reply(changed)
 
 -- name: purge
 -- uses: lists remove

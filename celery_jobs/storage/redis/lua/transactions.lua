@@ -8,7 +8,7 @@ end
 return {at(0), values, held}
 
 -- name: commit
--- uses: lists claims push values finish remove counters
+-- uses: lists claims push values history finish remove counters
 for _, expected in ipairs(request.expected) do
   local seen = expected.data and ARGV[expected.data] or false
   if call('GET', P .. 'value:' .. expected.name) ~= seen then return false end

@@ -14,6 +14,8 @@
 -- prunable_usage           the count and bytes of the prunable failures, once they have been counted
 -- ids                      "id NUL key"
 -- state:K, with_state      the named values of job K, and the keys of the jobs that have any
+-- history, history_ids     ended jobs by position, and each id with its latest position
+-- history_end              the position of the next entry
 -- last_key                 the latest job key, less 10^12
 -- value:N, board:T         a value or set, and the stream of a topic's messages
 -- news                     the channel of notifications

@@ -1,4 +1,4 @@
--- Ending attempts. Needs lists, claims, push and values.
+-- Ending attempts. Needs lists, claims, push, values and history.
 
 local function apply(job, outcome)
   local action, delay = outcome.action, outcome.delay or 0
@@ -28,16 +28,16 @@ local function apply(job, outcome)
 end
 
 -- `ended` has the keys and tokens of all outcomes. By position, `details` has those that do more
--- than delete their job. Returns the names of the results that did not fit.
+-- than delete their job, and `history` their entries. Returns the names of the results that did not fit.
 local function finish(ended)
   if #ended.keys == 0 then return {} end
   local tokens = each_slice(ended.keys, 'HMGET', P .. 'tokens')
   local fields = each_slice(ended.keys, 'HMGET', P .. 'jobs')
   local held, seen, completed, follow_ups, values = {}, {}, {}, {}, {}
-  local has_details = next(ended.details)
+  local has_details, is_held = next(ended.details), {}
   for i, key in ipairs(ended.keys) do
     if tokens[i] == ended.tokens[i] and not seen[key] then
-      held[#held + 1], seen[key] = key, true
+      held[#held + 1], seen[key], is_held[i] = key, true, true
       local job, outcome = cjson.decode(fields[i]), has_details and ended.details[tostring(i)]
       if outcome and outcome.action ~= 'complete' then
         apply(job, outcome)
@@ -53,6 +53,7 @@ local function finish(ended)
   end_claims(held)
   delete(completed)
   push(follow_ups)
+  if ended.history then add_history(ended.history, is_held) end
   return write_values(values, ended.limits)
 end
 

@@ -18,9 +18,15 @@ local function cancel_job(job)
   end
 end
 
+-- Returns the key and the token of each job that it has marked.
 local function cancel(keys)
+  local marked = {}
   for _, key in ipairs(keys) do
     local job = load(key)
     if job then cancel_job(job) end
+    if job and job.state ~= 'failed' then
+      marked[#marked + 1] = {key, call('HGET', P .. 'tokens', key) or ''}
+    end
   end
+  return marked
 end
