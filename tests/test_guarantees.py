@@ -102,7 +102,7 @@ def test_a_thawed_worker_neither_starts_nor_finishes_what_it_lost(anywhere):
     frozen = anywhere.worker(concurrency=1)
     anywhere.started("running")
     # celery_jobs:Pool claims nothing behind a slow job.
-    anywhere.until(lambda: anywhere.jobs.pending_count() == 0 or anywhere.pool == "jobs")
+    anywhere.until(lambda: anywhere.jobs.storage.count() == 0 or anywhere.pool == "jobs")
     frozen.send(signal.SIGSTOP)
     anywhere.worker()
     anywhere.started("running", 2)
@@ -111,7 +111,7 @@ def test_a_thawed_worker_neither_starts_nor_finishes_what_it_lost(anywhere):
     frozen.send(signal.SIGCONT)
     anywhere.ended("running")
     frozen.stop()
-    assert anywhere.jobs.get(first.id).state == "running"
+    assert anywhere.jobs.storage.get(first.id).state == "running"
     assert len(anywhere.starts("claimed")) == 1
 
 
@@ -195,4 +195,4 @@ def test_waiting_jobs_take_no_worker_memory(anywhere):
     dispatch(Act.s("now"))
     anywhere.ended("now")
     assert psutil.Process(worker.pid).memory_info().rss - before < 10 * 2**20  # Of 30 MB waiting.
-    assert anywhere.jobs.pending_count() == 3000
+    assert anywhere.jobs.storage.count() == 3000

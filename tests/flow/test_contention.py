@@ -116,9 +116,10 @@ def test_busy_members_do_not_hold_up_a_cancellation(site, monkeypatch):
 def test_statistics_add_up_without_trying_again(each_storage, monkeypatch):
     site, mine, theirs = each_storage, stats.Stats(), stats.Stats()
     dispatch(Act.s("job"))
-    mine.claimed(claim_all(site))
-    mine.ended(site.queue, "completed")
-    theirs.ended(site.queue, "completed", 2)
+    [job] = claim_all(site)
+    mine.claimed([job], job.available_at)
+    for one in (mine, theirs, theirs):
+        one.ended(site.queue, job.name, Outcome(job.claim, "complete", reason="completed"), None)
     results = before_next_write(site, monkeypatch, lambda: theirs.flush(site.jobs.storage))
     mine.flush(site.jobs.storage)
     totals = stats.totals(site.jobs.storage)[site.queue]

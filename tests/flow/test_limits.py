@@ -236,6 +236,7 @@ def test_a_cancelled_job_never_starts(anywhere):
 # Places that are taken for a whole claim
 
 
+@pytest.mark.slow
 def test_quick_jobs_keep_to_a_concurrency_limit_among_slow_ones(own_pool):
     rng = random.Random(1)
     scripts = [["sleep:0.3"] if rng.random() < 0.01 else [] for _ in range(1200)]
@@ -248,6 +249,7 @@ def test_quick_jobs_keep_to_a_concurrency_limit_among_slow_ones(own_pool):
     assert len(own_pool.starts()) == len(scripts)
 
 
+@pytest.mark.slow
 def test_quick_jobs_keep_to_a_throttle_among_slow_ones(own_pool):
     rng = random.Random(1)
     scripts = [["sleep:0.3"] if rng.random() < 0.003 else [] for _ in range(1600)]

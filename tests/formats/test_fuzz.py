@@ -24,7 +24,7 @@ from celery_jobs import (
     compression,
     dispatch,
 )
-from celery_jobs.admin import display
+from celery_jobs.admin.details import details
 from celery_jobs.encryption import envelope
 from celery_jobs.encryption.keys import Keyring
 from celery_jobs.message import Message
@@ -123,7 +123,7 @@ def test_a_message_with_odd_fields_ends_and_can_be_shown(site, headers, canvas):
     head = [1, "application/json", "utf-8", {"id": "odd", "task": "add", **headers}, {}]
     message = f"{json.dumps(head)}\n{json.dumps([[1, 2], {}, canvas])}".encode()
     site.jobs.storage.push([NewJob("odd", "add", site.queue, 0, message)])
-    assert display.details(Target("odd"), runtime_of(site.app), True)["state"] == "ready"
+    assert details(Target("odd"), runtime_of(site.app), True)["state"] == "ready"
     site.jobs.process(20)
     assert getattr(site.jobs.get("odd"), "state", "completed") in ("completed", "failed")
     site.jobs.flush_failed()

@@ -48,7 +48,7 @@ def test_a_claimed_job_that_is_cancelled_does_not_start(site, pool):
     waiting = dispatch(Act.s("claimed"))
     site.worker(pool=pool, concurrency=1)
     site.started("running")
-    site.until(lambda: pool == "solo" or site.jobs.get(waiting.id).state == "running")
+    site.until(lambda: pool == "solo" or site.jobs.storage.get(waiting.id).state == "running")
     assert site.jobs.cancel(waiting.id)
     time.sleep(0.2)
     site.open("go")

@@ -122,8 +122,7 @@ def test_what_was_claimed_ahead_of_the_prefetch_goes_back_when_jobs_turn_slow(an
     dispatch_many(Act.s(str(n), "ok" if n < 400 else "wait:go") for n in range(600))
     site.worker()
     site.until(lambda: len(site.starts()) == 402)
-    # On RabbitMQ, those that the broker has sent are in neither count for a second.
-    site.until(lambda: site.jobs.pending_count() >= 200 - 8 - 8 * ("rabbit" in site.name))
+    site.until(lambda: site.jobs.storage.count() >= 200 - 8)
     queue_counts = site.jobs.storage.queue_counts
     site.until(lambda: sum(t.jobs for t in queue_counts() if t.state == "running") <= 8)
     site.open("go")

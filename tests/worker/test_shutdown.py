@@ -87,7 +87,7 @@ def test_term_while_a_large_job_is_half_written_to_a_child(site):
     child = psutil.Process(site.starts()[0]["pid"])
     child.suspend()
     result = dispatch(Act.s("large", data="x" * 300_000))
-    site.until(lambda: site.jobs.get(result.id).state == "running")
+    site.until(lambda: site.jobs.storage.get(result.id).state == "running")
     time.sleep(0.3)
     worker.popen.terminate()
     time.sleep(1)

@@ -79,7 +79,7 @@ def _cell(row: dict[str, Any], heading: str, now: float) -> Any:
         return str(value or "")
     if field == "progress":
         return display.progress(value)
-    return display.duration(value) if field.endswith("_seconds") else value
+    return display.duration(value) if field.endswith("seconds") else value
 
 
 @command("pending", *WAITING, limit, reveal, as_json)
