@@ -9,12 +9,16 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import NamedTuple
 
+import msgspec
+
 from celery_jobs import parsing
 from celery_jobs.encryption import envelope
 from celery_jobs.encryption.keys import Keyring
 from celery_jobs.encryption.redaction import HIDDEN
 from celery_jobs.errors import DecryptionError
 
+#: How much is done, and of how much.
+Progress = tuple[int | float, int | float | None]
 MAX_ERRORS = 100
 MAX_MESSAGE_CHARACTERS = 4_000
 MAX_TRACEBACK_CHARACTERS = 16_000
@@ -33,6 +37,7 @@ class AttemptError:
     logs: str = ""
     #: The ids of the tasks that the attempt sent.
     children: tuple[str, ...] = ()
+    progress: Progress | None = None
 
     def __str__(self) -> str:
         return f"{self.type}: {self.message}" if self.message else self.type
@@ -46,6 +51,7 @@ class Run(NamedTuple):
     started_at: float
     finished_at: float
     children: list[str]
+    progress: Progress | None
     logs: str
 
 
@@ -77,6 +83,7 @@ def entry(
     facts = {"type": type(exc).__name__, "time": time.time(), "unhandled": unhandled}
     if run:
         known = {"worker": run.worker, "started_at": run.started_at, "children": run.children}
+        known |= {"progress": run.progress}
         facts |= {"time": run.finished_at} | {name: one for name, one in known.items() if one}
     return json.dumps(facts | text) + "\n"
 
@@ -133,6 +140,7 @@ def read(errors: str, job_id: str, keyring: Keyring) -> Iterator[AttemptError]:
                 started_at=datetime.fromtimestamp(started, UTC) if started else None,
                 logs=str(fields.get("logs", "")),
                 children=tuple(map(str, fields.get("children", ()))),
+                progress=msgspec.convert(fields.get("progress"), Progress | None),
             )
         except ValueError, LookupError, TypeError, OverflowError, OSError, RecursionError:
             epoch = datetime.fromtimestamp(0, UTC)

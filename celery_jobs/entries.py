@@ -11,15 +11,13 @@ from typing import Any, Literal
 import msgspec
 
 from celery_jobs import codec, interruption
-from celery_jobs.attempt_errors import shorten
+from celery_jobs.attempt_errors import Progress, shorten
 from celery_jobs.encryption import envelope
 from celery_jobs.encryption.keys import Keyring
 from celery_jobs.errors import DecryptionError
 
 #: Arguments or a result that take more than this are kept as shortened text.
 MAX_VALUE_BYTES = 16_000
-#: How much is done, and of how much.
-Progress = tuple[int | float, int | float | None]
 STATES = ("completed", "cancelled", "expired")
 
 _short_repr = reprlib.Repr(

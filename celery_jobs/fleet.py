@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from celery_jobs.entries import Progress
+from celery_jobs.attempt_errors import Progress
 from celery_jobs.storage import Change, Claim, FullStorage, NewJob, Record
 
 #: A worker counts as lost after this much silence, and is forgotten after that much.

@@ -3,7 +3,7 @@
 import heapq
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager
-from datetime import datetime, timedelta
+from datetime import date, datetime, timedelta
 from typing import Any
 
 from celery import Celery
@@ -233,6 +233,8 @@ class JobQueue:
         storage, listing = self._listable("history"), self._listing()
         if isinstance(since, datetime):
             first = since.timestamp()
+        elif isinstance(since, date):
+            raise ConfigurationError(f"since is {since!r}; use a datetime, which has a time zone")
         else:
             first = 0 if since is None else storage.read_clock() - parsing.duration("since", since)
         target = Target() if id is None else Target.of(id)

@@ -6,8 +6,8 @@ from functools import cached_property
 from typing import Any
 
 from celery_jobs import attempt_errors, codec, entries
-from celery_jobs.attempt_errors import AttemptError
-from celery_jobs.entries import Contents, Entry, Progress
+from celery_jobs.attempt_errors import AttemptError, Progress
+from celery_jobs.entries import Contents, Entry
 from celery_jobs.errors import UnreadableMessage
 from celery_jobs.fleet import Start
 from celery_jobs.flow import membership
@@ -128,7 +128,9 @@ class QueuedJob:
         """What it has passed to `context.progress`, as (done, total)."""
         if isinstance(self._source, Entry):
             return self._source.progress
-        return self._start.live.progress if self._start else None
+        if self._start:
+            return self._start.live.progress
+        return self.errors[-1].progress if self.errors else None
 
     # What may be encrypted
 

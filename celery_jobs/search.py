@@ -30,16 +30,16 @@ class Search:
             )
         self._runtime, self._text = runtime, wanted.casefold()
         self._in_json = _as_json(entries.storable(wanted)).decode()[1:-1].casefold()
-        #: How many jobs did not match, and had arguments or errors that could not be read.
+        #: How many jobs did not match, and had arguments or errors that could not be read in full.
         self.unread = 0
 
     def matches(self, job: Record | Entry) -> bool:
         if self._text in f"{job.id}\n{job.name}\n{job.queue}".casefold():
             return True
         try:
-            if self._is_in_arguments(job):
+            if self._is_in_arguments(call := read_call(job, self._runtime)):
                 return True
-            is_whole = True
+            is_whole = not (call and isinstance(call, str))
         except Exception as error:  # A serializer may raise anything.
             reraise(error)
             is_whole = False
@@ -50,13 +50,14 @@ class Search:
         self.unread += not is_whole
         return False
 
-    def _is_in_arguments(self, job: Record | Entry) -> bool:
+    def _is_in_arguments(self, call: Any) -> bool:
         """As they are shown, or as they would be typed: a date, say, or a path with backslashes."""
-        call = read_call(job, self._runtime)
-        return (
-            self._text in written(call).casefold()
-            or self._in_json in _as_json(call).decode().casefold()
-        )
+        if self._text in written(call).casefold():
+            return True
+        try:
+            return self._in_json in _as_json(call).decode().casefold()
+        except UnicodeError, TypeError:  # Such as a lone surrogate.
+            return False
 
 
 def read_call(job: Record | Entry, runtime: Runtime) -> Any:

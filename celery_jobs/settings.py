@@ -56,6 +56,11 @@ class Settings:
         """The limits on plain tasks' failures."""
         return Retention(self.task_failures, self.retention_bytes)
 
+    @property
+    def keeps_arguments(self) -> bool:
+        """Whether history has those of most jobs."""
+        return bool(self.keyring) if self.history_payloads is None else self.history_payloads
+
     @classmethod
     def defaults(cls) -> Settings:
         """For a program that opens the broker URL with no app."""

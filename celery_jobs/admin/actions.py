@@ -1,9 +1,10 @@
-"""Pausing and resuming. For an operator, a typo is an error and not a quiet no-op."""
+"""Actions on queues and batches. For an operator, a typo is an error and not a quiet no-op."""
 
 from celery_jobs import parsing
 from celery_jobs.admin.selection import full_storage
-from celery_jobs.errors import ConfigurationError
+from celery_jobs.errors import ConfigurationError, JobNotFound
 from celery_jobs.fleet import Fleet
+from celery_jobs.flow import batches
 from celery_jobs.runtime import Runtime
 
 
@@ -20,3 +21,9 @@ def set_paused(runtime: Runtime, queue: str, paused: bool) -> str:
         raise ConfigurationError(f"There is no queue {name!r}; the queues are {names}")
     storage.set_paused(alike[0], paused)
     return alike[0]
+
+
+def cancel_batch(runtime: Runtime, id: str) -> None:
+    if (batch := batches.get_batch(runtime, parsing.label("id", id))) is None:
+        raise JobNotFound(f"No batch has the id {id!r}")
+    batch.cancel()

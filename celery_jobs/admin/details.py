@@ -100,7 +100,7 @@ def _facts(job: Record | Entry, listing: Listing) -> dict[str, Any]:
         parent = message.headers.get("parent_id")
         facts["encrypted"] = facts["encrypted"] or message.content_type == CONTENT_TYPE
         facts["in_group"] = bool(message.headers.get("group"))
-        facts["parent_id"] = parent if parsing.is_label(parent) else None
+        facts["parent_id"] = parent if parsing.is_label(parent) and parent != job.id else None
     return facts
 
 

@@ -34,20 +34,18 @@ def summary(source: Record | Entry, listing: Listing, reveal: bool = False) -> d
     fields = "key", "id", "name", "queue", "priority", "state", "attempts", "max_attempts"
     last = attempt_errors.last(source.errors)
     error = next(attempt_errors.read(last, job.id, keyring(listing.runtime, reveal)), None)
-    is_known = start or isinstance(source, Entry)  # Or each of its errors would be decrypted.
-    worker, started_at = (job.worker, job.started_at) if is_known else (None, None)
-    if error and not is_known:
-        worker, started_at = error.worker, error.started_at
+    # Asking the job itself would decrypt each of its errors.
+    attempt = error if error and not (start or isinstance(source, Entry)) else job
     has_times = source.key and source.created_at  # A stock broker keeps none.
     return {
         **{name: getattr(job, name) for name in fields},
         **{name: iso(getattr(job, name)) if has_times else None for name in _DISPATCH_TIMES},
         "failed_at": iso(job.failed_at),
-        "started_at": iso(started_at),
+        "started_at": iso(attempt.started_at),
         "finished_at": iso(job.finished_at),
         **_durations(source, start.started_at if start else None, listing),
-        "worker": worker,
-        "progress": job.progress,
+        "worker": attempt.worker,
+        "progress": attempt.progress,
         "batch_id": job.batch_id,
         "error": error and str(error),
         "is_cancelled": isinstance(source, Record) and bool(source.cancelled and start),
@@ -107,5 +105,5 @@ def progress(pair: tuple[float, float | None] | None) -> str:
 def unread(jobs: int) -> str:
     return (
         f"{jobs:,} job(s) could be searched only in part: their arguments or errors are damaged, "
-        "pickled, or need a key that is not set"
+        "pickled or too large for history, or need a key that is not set"
     )

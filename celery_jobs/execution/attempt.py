@@ -13,6 +13,7 @@ from uuid import uuid4
 from celery import current_task
 from msgspec import Struct
 
+from celery_jobs.attempt_errors import Progress
 from celery_jobs.definition.arguments.parameters import PACKING, Call, Packing
 from celery_jobs.definition.retries import is_job
 from celery_jobs.encryption.keys import Keyring
@@ -165,7 +166,7 @@ class Attempt(Struct, eq=False):
     children: Sequence[Any] = ()
     #: Its log once it has a line, its progress, and what of these `live` has last shared.
     log: Log | None = None
-    progress: tuple[float, float | None] | None = None
+    progress: Progress | None = None
     shared: object = None
     #: The wait before the next attempt, once `Job.retry` or `Release` has asked for one.
     retry_in: float | None = None

@@ -22,10 +22,11 @@ def started_at(attempt: Attempt) -> float:
 
 def run_of(attempt: Attempt) -> Run:
     return Run(
-        attempt.worker,
+        attempt.worker if attempt.began else "",
         started_at(attempt),
         time.time() + attempt.clock_offset,
         _child_ids(attempt) if attempt.children else [],
+        attempt.progress,
         attempt.log.text() if attempt.log else "",
     )
 
@@ -72,7 +73,7 @@ def entry_of(attempt: Attempt, run: Run, state: Any) -> HistoryEntry | None:
         batch=(record and record.locks and membership.batch_id_of(record)) or "",
         parent=attempt.parent_id,
         children=run.children,
-        progress=attempt.progress,
+        progress=run.progress,
         errors=errors,
         is_sealed=bool(attempt.keyring),
         contents=contents,

@@ -89,7 +89,7 @@ def decode(attempt: Attempt, known: Container[str]) -> None:
     keeps, ignores = runtime.settings.history_payloads, headers.get("ignore_result")
     attempt.keeps_contents = attempt.secret if keeps is None else keeps
     attempt.ignores_result = bool(attempt.task.ignore_result if ignores is None else ignores)
-    if (parent := headers.get("parent_id")) and parsing.is_label(parent):
+    if (parent := headers.get("parent_id")) and parent != id and parsing.is_label(parent):
         attempt.parent_id = parent
     if record:
         _apply_stored_state(attempt, record)

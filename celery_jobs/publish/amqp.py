@@ -8,6 +8,7 @@ from typing import Any
 from uuid import UUID
 
 from celery.app.amqp import AMQP
+from celery.exceptions import Retry
 from celery.utils.quorum_queues import detect_quorum_queues
 
 from celery_jobs import attempt_errors, backend
@@ -116,11 +117,12 @@ class Publishing(AMQP):  # type: ignore[misc]
 
     def _errors_so_far(self, task: Any, headers: dict[str, Any]) -> str:
         """A plain task's retry is a new message, which must carry the errors that led to it."""
-        attempt, exc = current_attempt.get(), sys.exc_info()[1]
+        attempt, exc = current_attempt.get(), sys.exception() or Retry("It asked to be retried")
         if not (attempt and headers.get("retries") and headers.get("id") == attempt.id):
             return ""
         if not self.runtime.has_storage or is_job(task):
             return ""
-        run = chronicle.run_of(attempt)
-        entry = attempt_errors.entry(exc, attempt.id, attempt.keyring, run=run) if exc else ""
+        entry = attempt_errors.entry(
+            exc, attempt.id, attempt.keyring, run=chronicle.run_of(attempt)
+        )
         return attempt_errors.extend(attempt.past_errors, entry, MAX_ERRORS_HEADER_BYTES)

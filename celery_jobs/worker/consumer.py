@@ -256,7 +256,7 @@ class Consumer(CeleryConsumer):  # type: ignore[misc]
 
 def _started() -> Started:
     requests = state.active_requests.copy()
-    return Started.of((one.attempt, one.started) for one in requests if one.time_start)
+    return Started.of((one.attempt, one.started) for one in requests if one.started)
 
 
 def _waiting_in_pool() -> set[Claim]:

@@ -5,7 +5,6 @@ Under Celery's own pools it also carries the attempt to the pool and back. It de
 """
 
 import logging
-import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache, partial
@@ -71,6 +70,8 @@ def is_cold_shutdown() -> bool:
 class Request(CeleryRequest):  # type: ignore[misc]
     #: Set where another process runs the job and may end it first. Returns whether it has not.
     before_ending: Callable[[], bool] | None = None
+    #: When it started, by the monotonic clock. 0 until then.
+    started = 0.0
     #: While a Job's crash is being told: its outcome.
     _crash: Outcome | None = None
     #: While the outcome is on its way: the acknowledgements that have to wait for it.
@@ -126,6 +127,7 @@ class Request(CeleryRequest):  # type: ignore[misc]
         return super().execute_using_pool(_PoolAdapter(self, pool), **kwargs)
 
     def on_accepted(self, pid: int, time_accepted: float) -> None:
+        self.started = time_accepted
         if self.attempt.holder:
             self.attempt.holder.note_start(self.attempt)
         super().on_accepted(pid, time_accepted)
@@ -172,14 +174,9 @@ class Request(CeleryRequest):  # type: ignore[misc]
         """The process that ran the job will not report its start and its log."""
         attempt = self.attempt
         is_over = attempt.is_finished or is_cold_shutdown()
-        if self.time_start and attempt.holder and not (attempt.began or is_over):
+        if self.started and attempt.holder and not (attempt.began or is_over):
             attempt.began = self.started
             attempt.holder.recover_reports(attempt)
-
-    @property
-    def started(self) -> float:
-        """By the monotonic clock."""
-        return time.monotonic() - (time.time() - float(self.time_start))
 
     def finish_timed_out(self, soft: bool, timeout: float) -> None:
         """Prefork reports a hard limit as a crash first. The gevent pool reports it only here."""

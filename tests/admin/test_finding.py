@@ -1,5 +1,6 @@
 """Searching, paging, and figures that are true."""
 
+import logging
 import re
 import time
 from datetime import date
@@ -170,3 +171,15 @@ def test_a_bad_filter_keeps_the_form(site):
         ("queue", "mail"),
         ("older_than", "soon"),
     ]
+
+
+def test_text_that_is_not_unicode_is_shown_and_searched(site):
+    result = dispatch(Once.s("job", "raise", data="caf\udce9.csv"))
+    logging.disable()  # pytest could not report such a line.
+    try:
+        site.jobs.process()
+    finally:
+        logging.disable(logging.NOTSET)
+    page = http_client(site).get(f"/job?id={result.id}&reveal=1")
+    assert "went wrong caf\\udce9.csv" in page.text
+    assert "only in part" not in cli(site, "failed", "--search", "zzz")

@@ -116,6 +116,8 @@ def test_listings_and_changes(trouble, client):
         ("GET /api/jobs/nope", 404),
         ("POST /api/retry/nope", 404),
         ("POST /api/batches/nope/cancel", 404),
+        ("POST /api/batches/nope/cancel?dry_run=1", 400),
+        ("POST /api/pause/mail?dry_run=1", 400),
         ("POST /api/delete", 400),
         ("POST /api/delete?key=", 400),
         ("POST /api/delete?key=1&all=1", 400),

@@ -50,14 +50,20 @@ def test_a_job_leaves_its_attempts_its_logs_and_its_result(anywhere, pool):
     assert SECRET.encode() not in anywhere.stored_bytes()
 
 
-def test_a_plain_task_has_one_entry_for_all_its_tries(anywhere):
-    result = anywhere.app.tasks["plain_retrying"].delay("task", "log:1 raise", "log:2", data=7)
+@pytest.mark.parametrize("how", ["raise", "retry"])
+def test_a_plain_task_has_one_entry_for_all_its_tries(anywhere, how):
+    result = anywhere.app.tasks["plain_retrying"].delay("task", f"log:1 {how}", "log:2", data=7)
     expired = anywhere.app.tasks["plain"].apply_async(["late"], expires=-1)
     anywhere.worker()
     job = entry(anywhere, result)
     assert (job.state, job.attempts, job.result, job.queue) == ("completed", 2, 7, anywhere.queue)
     assert [log[-7:] for log in job.logs] == ["logs 1\n", "logs 2\n"]
-    assert entry(anywhere, expired).state == "expired"
+    assert cli(anywhere, "show", result.id, "--json")["parent_id"] is None
+    if "rabbit" not in anywhere.name:  # RabbitMQ drops it unseen.
+        assert (entry(anywhere, expired).state, entry(anywhere, expired).worker) == (
+            "expired",
+            None,
+        )
     names = anywhere.until(lambda: by_name(anywhere))
     assert (names["plain_retrying"]["retried"], names["plain_retrying"]["completed"]) == (1, 1)
 
@@ -148,6 +154,8 @@ def test_without_a_key_nothing_of_the_payload_is_kept_unless_asked(
         is_kept
     }
     assert (SECRET.encode() in site.stored_bytes()) == is_readable
+    has_warning = "no arguments to search" in cli(site, "history", "--search", SECRET)
+    assert has_warning == (not is_kept and "jobs_encrypt_tasks" not in settings)
 
 
 def test_it_can_be_turned_off_and_then_goes(each_storage):
@@ -214,6 +222,7 @@ def test_values_that_are_large_odd_or_changed_by_the_job(site):
     assert (odd.result, len(large.result) < 1000) == ("<a socket, say>", True)
     assert record.logs[0].endswith("half a pair: \\ud83d %s\n")
     assert large_call.args is None
+    assert "1 job(s) could be searched only in part" in cli(site, "history", "--search", "zzz")
     assert "yyy...yyy" in cli(site, "show", large_call.id, "--reveal", "--json")["arguments"]
 
 
@@ -263,7 +272,7 @@ def test_async_jobs_that_overlap_keep_their_own_lines_and_prints(site):
 
 
 def test_a_job_that_is_killed_keeps_what_it_had_logged(both_pools):
-    result = dispatch(Limited.s("job", "log:stuck sleep:30"), time_limit=2.5)
+    result = dispatch(Limited.s("job", "log:stuck progress:6/25 sleep:30"), time_limit=2.5)
     both_pools.worker()
     [error] = both_pools.until(lambda: both_pools.jobs.get(result).errors)
     assert (error.type, error.worker, error.logs[-11:]) == (
@@ -271,7 +280,7 @@ def test_a_job_that_is_killed_keeps_what_it_had_logged(both_pools):
         "w0@x",
         "logs stuck\n",
     )
-    assert (error.time - error.started_at).total_seconds() > 2
+    assert ((error.time - error.started_at).total_seconds() > 2, error.progress) == (True, (6, 25))
 
 
 def test_a_chains_steps_are_parent_and_child(site):

@@ -109,6 +109,8 @@ def history(runtime: Runtime, chosen: Selection, **how: Any) -> None:
     _list(runtime, chosen, "history", "state attempts worker waited ran finished", **how)
     if not runtime.settings.history:
         click.echo("jobs_history is 0, so none is kept.", err=True)
+    elif chosen.search and not runtime.settings.keeps_arguments:
+        click.echo("History has no arguments to search; see jobs_history_payloads.", err=True)
 
 
 def mention_the_broker(runtime: Runtime, consequence: str) -> int:

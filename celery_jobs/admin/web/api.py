@@ -17,7 +17,7 @@ from celery_jobs.admin.plans import Plan
 from celery_jobs.admin.selection import FIELDS, Scan, full_storage
 from celery_jobs.admin.web import metrics
 from celery_jobs.admin.web.requests import flag, jobs, parameters, runtime, selection, window
-from celery_jobs.errors import ConfigurationError, JobNotFound
+from celery_jobs.errors import ConfigurationError
 from celery_jobs.listing import Listing
 from celery_jobs.target import Target
 
@@ -116,15 +116,15 @@ def _plan(action: str, id: str | None, given: dict[str, str]) -> Plan:
 
 @routes.post("/api/<any(pause, resume):action>/<path:queue>")
 def pause(action: str, queue: str) -> Any:
+    parameters()
     paused = action == "pause"
     return {"queue": actions.set_paused(runtime(), queue, paused), "paused": paused}
 
 
 @routes.post("/api/batches/<id>/cancel")
 def cancel_batch(id: str) -> Any:
-    if (batch := jobs().get_batch(id)) is None:
-        raise JobNotFound(f"No batch has the id {id!r}")
-    batch.cancel()
+    parameters()
+    actions.cancel_batch(runtime(), id)
     return {"cancelled": 1}
 
 

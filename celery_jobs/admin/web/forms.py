@@ -83,5 +83,5 @@ def pause(action: str) -> Any:
 @routes.post("/cancel-batch")
 def cancel_batch() -> Any:
     given = filled("id", "back")
-    api.cancel_batch(given.get("id", ""))
+    actions.cancel_batch(runtime(), given.get("id", ""))
     return go_to(links.checked(given.get("back"), "batches"))

@@ -8,6 +8,7 @@ from flask import current_app, request
 from celery_jobs.admin import display
 from celery_jobs.admin.web import links, notices
 from celery_jobs.admin.web.requests import runtime
+from celery_jobs.entries import storable
 from celery_jobs.runtime import Broker
 
 FILTERS = {
@@ -32,7 +33,7 @@ def stream(template: str, **values: Any) -> Iterator[str]:
         "cannot_stop": display.CANNOT_STOP,
     }
     parts = current_app.jinja_env.get_template(template).generate(shared | values)
-    return (part for part in parts if part)
+    return (storable(part) for part in parts if part)
 
 
 def render(template: str, **values: Any) -> str:

@@ -105,9 +105,13 @@ SELECT queue, state,
            ORDER BY deadline LIMIT 1
        ) ELSE (SELECT available_at FROM {jobs} WHERE key = oldest.key {by_key}) END,
        CASE WHEN state = 'scheduled' THEN (
-           SELECT count(*) FROM {due_jobs}
-           WHERE token IS NULL AND deadline <= $now AND queue = oldest.queue
-             AND state || '' = 'scheduled'
+           -- The order makes PostgreSQL take the index of deadlines, whatever its statistics.
+           SELECT count(*) FROM (
+               SELECT 1 FROM {due_jobs}
+               WHERE token IS NULL AND deadline <= $now AND queue = oldest.queue
+                 AND state || '' = 'scheduled'
+               ORDER BY deadline
+           ) AS overdue
        ) ELSE 0 END
 FROM oldest ORDER BY state, queue
 

@@ -71,7 +71,7 @@ class SlowJobs(dict[Claim, SlowJob]):
         for entry in entries:
             with suppress(Exception):  # The child is refusing it, or has finished it.
                 request = in_place.request_for(attempts[entry.claim])
-                request.worker_pid = self._pid
+                request.worker_pid, request.started = self._pid, entry.since
                 request.time_start = time.time() - (time.monotonic() - entry.since)
                 self[entry.claim] = job = SlowJob(entry, request)
                 request.before_ending = partial(self._take_over, job)
