@@ -8,10 +8,11 @@ from benchmarks import work
 from benchmarks.operations import milliseconds
 from benchmarks.systems.celery_app import app, jobs, send_many
 from celery_jobs.admin.web.app import create
+from celery_jobs.execution.outcome import as_failed
 from celery_jobs.runtime import runtime_of
-from celery_jobs.storage import HistoryEntry
+from celery_jobs.storage import HistoryEntry, NewJob
 
-FAILED, WAITING = 5000, 20_000
+FAILED, WAITING = 10_000, 20_000
 
 
 def fill():
@@ -29,6 +30,20 @@ def fill():
     return count, real[0].id
 
 
+def fail():
+    """Copies of real failures, each with one traceback."""
+    jobs.dispatch_many(app.tasks["doomed"].s(data) for data in work.items(100))
+    jobs.process(100)
+    real = [
+        as_failed(
+            NewJob(job.id, job.name, job.queue, 0, job.message), 1, job.errors, prunable=False
+        )
+        for job in jobs.storage.failed()
+    ]
+    for _ in range(FAILED // len(real) - 1):
+        jobs.storage.push(real)
+
+
 def rate(listing, size):
     began = time.perf_counter()
     assert not list(listing(search="no such order"))
@@ -40,8 +55,7 @@ def measure():
     send_many(work.items(1000))
     jobs.process(1000)
     entries, id = fill()
-    jobs.dispatch_many(app.tasks["doomed"].s(data) for data in work.items(FAILED))
-    jobs.process(FAILED)
+    fail()
     send_many(work.items(WAITING))
     client = create(runtime_of(app), None).test_client()
     yield "entries", entries

@@ -231,6 +231,7 @@ def history_cost(chosen):
     for name in filter(chosen, rows):
         around, jobs = rows[name]
         with Stage(name, around=around) as on, Stage(name, around=around) as off:
+            on.setup["settings"]["jobs_retention_bytes"] = "1 MiB"  # So that it is soon full.
             off.setup["settings"]["jobs_history"] = 0
             with ThreadPoolExecutor() as threads:
                 list(threads.map(lambda stage: stage.send("send_many", jobs), (on, off)))  # noqa: B023

@@ -114,7 +114,11 @@ class Stage:
         if server == "Redis":  # With its append-only file, synced each second.
             return self._stack.enter_context(closing(servers.Redis())).url
         if server == "RabbitMQ":
-            self.setup["settings"] |= {"task_default_queue": name, "jobs_database_url": sqlite}
+            self.setup["settings"] |= {
+                "task_default_queue": name,
+                "control_exchange": name,
+                "jobs_database_url": sqlite,
+            }
             return _server(servers.RabbitMQ).url
         if server == "PostgreSQL":
             import psycopg

@@ -7,11 +7,11 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 
-from celery_jobs import parsing
+from celery_jobs import codec, parsing
 from celery_jobs.encryption import envelope
 from celery_jobs.encryption.keys import Keyring
 from celery_jobs.encryption.redaction import HIDDEN
@@ -22,6 +22,7 @@ Progress = tuple[int | float, int | float | None]
 MAX_ERRORS = 100
 MAX_MESSAGE_CHARACTERS = 4_000
 MAX_TRACEBACK_CHARACTERS = 16_000
+_DAMAGE = (ValueError, LookupError, TypeError, OverflowError, OSError, RecursionError)
 _NO_TEXT = {"message": "", "traceback": "", "logs": ""}
 
 
@@ -128,10 +129,8 @@ def extend(errors: str, line: str, max_bytes: int | None = None) -> str:
 def read(errors: str, job_id: str, keyring: Keyring) -> Iterator[AttemptError]:
     for line in errors.splitlines():
         try:
-            fields = json.loads(line)
-            when = datetime.fromtimestamp(fields["time"], UTC)
-            if "sealed" in fields:
-                fields |= _unseal(fields["sealed"], job_id, keyring)
+            fields = _fields(line, job_id, keyring)
+            when, progress = datetime.fromtimestamp(fields["time"], UTC), fields.get("progress")
             kind, message, trace = (str(fields[n]) for n in ("type", "message", "traceback"))
             worker, started = fields.get("worker"), fields.get("started_at")
             yield AttemptError(
@@ -140,15 +139,30 @@ def read(errors: str, job_id: str, keyring: Keyring) -> Iterator[AttemptError]:
                 started_at=datetime.fromtimestamp(started, UTC) if started else None,
                 logs=str(fields.get("logs", "")),
                 children=tuple(map(str, fields.get("children", ()))),
-                progress=msgspec.convert(fields.get("progress"), Progress | None),
+                progress=msgspec.convert(progress, Progress) if progress else None,
             )
-        except ValueError, LookupError, TypeError, OverflowError, OSError, RecursionError:
+        except _DAMAGE:
             epoch = datetime.fromtimestamp(0, UTC)
             yield AttemptError("UnreadableMessage", "This error's record is damaged", "", epoch)
 
 
+def texts(errors: str, job_id: str, keyring: Keyring) -> Iterator[tuple[str, bool]]:
+    """For a search: each error's type, message and traceback, and whether all could be read."""
+    for line in filter(None, errors.split("\n")):
+        try:
+            fields = _fields(line, job_id, keyring)
+            yield "{type}: {message}\n{traceback}".format_map(fields), fields["message"] != HIDDEN
+        except _DAMAGE:
+            yield "", False
+
+
+def _fields(line: str, job_id: str, keyring: Keyring) -> dict[str, Any]:
+    fields: dict[str, Any] = codec.from_json(line.encode())
+    return fields | _unseal(fields["sealed"], job_id, keyring) if "sealed" in fields else fields
+
+
 def _unseal(sealed: str, job_id: str, keyring: Keyring) -> dict[str, str]:
     try:
-        return dict(json.loads(envelope.unseal_text(keyring, sealed, ("error", job_id))[1]))
+        return dict(codec.from_json(envelope.unseal_text(keyring, sealed, ("error", job_id))[1]))
     except DecryptionError:
         return {"message": HIDDEN, "traceback": HIDDEN}

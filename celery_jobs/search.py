@@ -6,7 +6,6 @@ import msgspec
 
 from celery_jobs import attempt_errors, codec, entries
 from celery_jobs.encryption.formats import INERT
-from celery_jobs.encryption.redaction import HIDDEN
 from celery_jobs.entries import Entry
 from celery_jobs.errors import ConfigurationError, UnreadableMessage
 from celery_jobs.interruption import reraise
@@ -43,10 +42,13 @@ class Search:
         except Exception as error:  # A serializer may raise anything.
             reraise(error)
             is_whole = False
-        for one in attempt_errors.read(job.errors, job.id, self._runtime.settings.keyring):
-            is_whole &= one.message != HIDDEN
-            if self._text in f"{one}\n{one.traceback}".casefold():
+        keyring = self._runtime.settings.keyring
+        for text, is_read in (
+            attempt_errors.texts(job.errors, job.id, keyring) if job.errors else ()
+        ):
+            if self._text in text.casefold():
                 return True
+            is_whole &= is_read
         self.unread += not is_whole
         return False
 
