@@ -177,7 +177,7 @@ class Claims:
         if self._starts:
             self._record_starts()
         self.failures.flush()
-        self.history.flush()
+        self.history.flush_if_due()
 
     def close(self) -> None:
         """Give back every claim, and store all that waits. Raises if the storage is down."""
@@ -191,6 +191,7 @@ class Claims:
                 if time.monotonic() > deadline:
                     raise
         self.settle(True)
+        self.history.flush()
         with self.health.contact():
             self.stats.flush(self.storage)
             self.storage.erase_deleted()
@@ -239,7 +240,7 @@ class Claims:
                     self.on_change()
             else:
                 self.outcomes.write_apart()
-                self.history.flush()
+                self.history.flush_if_due()
         return TICK_SECONDS
 
     def _is_ticker_needed(self) -> bool:

@@ -2,6 +2,7 @@
 
 import logging
 import threading
+import time
 from collections import deque
 from contextlib import suppress
 from dataclasses import replace
@@ -15,7 +16,9 @@ from celery_jobs.worker.health import StorageHealth
 logger = logging.getLogger(__name__)
 
 #: While the storage is down, older entries are dropped.
-MAX_WAITING_ENTRIES = 2000
+MAX_WAITING_ENTRIES = 5000
+#: The entries of this long share a write.
+ENTRIES_SECONDS = 0.5
 
 
 class FailureKeeper:
@@ -95,10 +98,15 @@ class HistoryKeeper:
         self._storage = storage if isinstance(storage, FullStorage) else None
         self.is_on = bool(self._storage and settings.history and settings.retention_bytes)
         self.waiting: deque[HistoryEntry] = deque(maxlen=MAX_WAITING_ENTRIES)
-        self._health, self._settings = health, settings
+        self._health, self._settings, self._next_flush = health, settings, 0.0
+
+    def flush_if_due(self) -> None:
+        if self.waiting and time.monotonic() >= self._next_flush:
+            self.flush()
 
     def flush(self) -> None:
         """A write that fails is not repeated, as it may have been applied."""
+        self._next_flush = time.monotonic() + ENTRIES_SECONDS
         entries = []
         with suppress(IndexError):  # Another thread may be taking them too.
             for _ in range(len(self.waiting)):
