@@ -74,7 +74,9 @@ class LeaseKeeper:
         except QueueUnavailable:
             return RETRY_SECONDS
         self._renewed = asked
-        if gone := {one for one in lost if one in self._unfinished} - self._lost:
+        # A claim that has an outcome may have just been ended by that, and its event is to come.
+        lost = [one for one in lost if one in self._unfinished]
+        if gone := set(lost) - self._lost:
             self._lost |= gone
             if running := len(gone - self.unstarted()):  # The others may have been given back.
                 logger.warning("%d lease(s) ran out, and other workers may run those jobs", running)

@@ -9,6 +9,9 @@ import time
 import pytest
 
 from celery_jobs import dispatch, dispatch_many
+from celery_jobs.runtime import runtime_of
+from celery_jobs.storage import Outcome
+from celery_jobs.worker.claims import Claims
 from tests.support.shop import Act
 from tests.support.twins import APP, sync_and_async
 
@@ -72,3 +75,22 @@ def test_the_claims_of_a_worker_that_is_stuck_on_its_log_go_to_others(site, kind
     finally:
         os.killpg(stuck.pid, signal.SIGKILL)
         stuck.communicate()
+
+
+def test_a_renewal_that_crosses_an_outcomes_write_does_not_cost_its_event(site, monkeypatch):
+    storage, heard = site.jobs.storage, []
+    claims = Claims(storage, runtime_of(site.app).settings)
+    claims.on_stored = heard.extend
+    dispatch(Act.s("job"))
+    [job] = claims.take([site.queue], 1, 0)
+    write = storage.finish
+
+    def write_and_renew(outcomes):
+        write(outcomes)
+        claims.leases._renewed = 0
+        claims.leases._renew_if_due()
+
+    monkeypatch.setattr(storage, "finish", write_and_renew)
+    claims.finish(job, Outcome(job.claim, "complete", reason="completed"))
+    claims.close()
+    assert [one.record for one in heard] == [job]
