@@ -8,6 +8,7 @@ import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache, partial
+from itertools import islice
 from typing import Any
 
 from billiard.einfo import ExceptionInfo
@@ -25,6 +26,7 @@ from celery_jobs.execution.attempt import Attempt, Cause, current_attempt
 from celery_jobs.execution.ending import note_returns
 from celery_jobs.execution.executor import Report, exception_of, execute_in_pool, stopped
 from celery_jobs.execution.outcome import decide
+from celery_jobs.listing import Listing
 from celery_jobs.runtime import Runtime
 from celery_jobs.storage import Outcome
 
@@ -281,12 +283,8 @@ class Request(CeleryRequest):  # type: ignore[misc]
     def _announce_stop(self, cause: Cause) -> None:
         logger.info("Discarding revoked task: %s[%s]", self.name, self.id)
         self._announce_revoked(limits.REVOKED_AS[cause], False, None, cause is Cause.EXPIRED)
-        attempt, storage = self.attempt, self.attempt.runtime.storage
-        if (
-            attempt.values
-            and attempt.record
-            and storage.find([attempt.id])[-1].key > attempt.record.key
-        ):
+        attempt = self.attempt
+        if attempt.values and attempt.record and _has_later_namesake(attempt, attempt.record.key):
             # The result under this id belongs to the latest job that has it.
             attempt.values.pop(self.task.backend.get_key_for_task(attempt.id), None)
 
@@ -321,6 +319,14 @@ class Request(CeleryRequest):  # type: ignore[misc]
 
     def info(self, safe: bool = False) -> dict[str, Any]:
         return dict(super().info(safe or self.attempt.secret))
+
+
+def _has_later_namesake(attempt: Attempt, key: int) -> bool:
+    """Whether a later job has its id, and is stored or has just ended."""
+    listing = Listing(attempt.runtime)
+    if any(job.key > key for job in listing.storage.find([attempt.id])):
+        return True
+    return any(entry.key > key for entry in islice(listing.history(attempt.id), 1))
 
 
 def _ignore(*args: Any) -> None:

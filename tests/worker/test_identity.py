@@ -112,3 +112,11 @@ def test_a_message_that_was_stored_and_not_acknowledged_runs_once(rabbit, monkey
     site.until(lambda: site.jobs.pending_count() == 2)
     assert (site.jobs.process(), site.jobs.pending_count()) == (1, 0)
     assert not list(site.jobs.storage.scan_values("imported:"))
+
+
+def test_a_cancelled_job_that_is_dropped_late_leaves_a_later_jobs_result(site):
+    site.jobs.cancel(dispatch(Act.s("cancelled"), task_id="reused", queue="idle"))
+    result = dispatch(Act.s("later", data=7), task_id="reused")
+    site.jobs.process(queues=site.queue)
+    site.jobs.process(queues="idle")
+    assert (site.jobs.get("reused"), result.get(timeout=1)) == (None, 7)

@@ -9,7 +9,7 @@ from kombu import Exchange
 
 from celery_jobs import dispatch, dispatch_many
 from celery_jobs.fleet import Fleet
-from celery_jobs.storage import ClaimRequest
+from celery_jobs.storage import Claim, ClaimRequest, Outcome
 from celery_jobs.worker import stats
 from celery_jobs.worker.reaper import Reaper
 from tests.support.flows import variant
@@ -111,7 +111,7 @@ def test_the_totals_drop_idle_queues_once_there_are_many(each_storage):
 
     def count(*queues):
         for queue in queues:
-            figures.ended(queue, "completed")
+            figures.ended(queue, "act", Outcome(Claim(1, ""), "complete", reason="completed"), None)
         figures.flush(storage)
 
     count(*(f"tenant {n}" for n in range(stats.KEPT_QUEUES)))
