@@ -13,6 +13,9 @@ from sqlalchemy import create_engine, text
 from sqlalchemy.orm import Session
 
 import celery_jobs
+
+# Python swallows an exception that lands while it evaluates a class's annotations, on import.
+import celery_jobs.transport.transport
 from celery_jobs import Job, dispatch, dispatch_many
 from celery_jobs.publish import buffer
 from tests.support.shop import Act, echo
